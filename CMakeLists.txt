@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.25)
+project(octavo VERSION 0.1.0 LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(octavo_found_nvcc ON)
+endif()
+
+option(OCTAVO_CUDA "Build the Hopper kernels" ${octavo_found_nvcc})
+option(OCTAVO_PYTHON "Build the Python module" ${SKBUILD})
+option(OCTAVO_TESTS "Build the C++ tests" OFF)
+option(OCTAVO_CHECKED "Make a kernel trap where it would wait for ever on a barrier" OFF)
+option(OCTAVO_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+function(octavo_set_warnings target)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow>)
+  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${OCTAVO_WARNINGS_AS_ERRORS})
+endfunction()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+file(GLOB_RECURSE octavo_sources CONFIGURE_DEPENDS
+     src/plan/*.cpp src/cpu/*.cpp src/ops/*.cpp src/layers/*.cpp)
+add_library(octavo STATIC ${octavo_sources})
+add_library(octavo::octavo ALIAS octavo)
+target_include_directories(octavo PUBLIC include PRIVATE src)
+target_compile_features(octavo PUBLIC cxx_std_20)
+target_link_libraries(octavo PRIVATE OpenMP::OpenMP_CXX)
+# The CPU gives the GPU's bits only if the compiler fuses no arithmetic of its own accord.
+target_compile_options(octavo PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+octavo_set_warnings(octavo)
+
+if(OCTAVO_CUDA)
+  include(cmake/cuda.cmake)
+else()
+  message(WARNING "This build of Octavo is CPU-only. For the GPU kernels, put CUDA 13's nvcc on "
+                  "the PATH and configure again in a new build folder.")
+endif()
+if(OCTAVO_PYTHON)
+  include(cmake/python.cmake)
+endif()
+if(OCTAVO_TESTS)
+  include(cmake/tests.cmake)
+endif()

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "plan/backend.h"
+
+namespace octavo::cuda {
+
+/// Makes `device` current for the back end's lifetime. Throws DeviceError unless it is a Hopper GPU.
+std::unique_ptr<Backend> make_backend(int device, void* stream);
+
+}  // namespace octavo::cuda

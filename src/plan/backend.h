@@ -1,0 +1,34 @@
+// What a device has to offer. Arguments arrive checked, and no output is empty.
+#pragma once
+
+#include "octavo/quantized.h"
+#include "plan/cast_jobs.h"
+#include "plan/gemm_job.h"
+
+namespace octavo {
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  /// How many tiles of a product run at once.
+  virtual int processors() const = 0;
+
+  /// `out` is float32, with any strides.
+  virtual void fill(const View& out, float value) const = 0;
+  virtual void find_amax(const AmaxJob& job) const = 0;
+  virtual void cast_rows(const RowCastJob& job) const = 0;
+  virtual void cast_tiles(const TileCastJob& job) const = 0;
+  /// Adds up the rows (maybe none) of a float32 matrix in a fixed order. `out` is [1, 1, columns].
+  virtual void sum_rows(const View& x, const View& out) const = 0;
+  /// Moves FP8 codes. `from` has any strides; `to` is row-major, or else column-major.
+  virtual void copy_codes(const View& from, const View& to) const = 0;
+  /// `x` has any strides; `out` is row-major.
+  virtual void dequantize(const QuantizedView& x, const View& out) const = 0;
+  virtual void multiply(const GemmJob& job) const = 0;
+};
+
+}  // namespace octavo

@@ -1,0 +1,76 @@
+// The pieces of work from which every quantizer is put together. No job's input is empty.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "numerics/scale_rule.h"
+#include "octavo/quantized.h"
+#include "plan/scale_map.h"
+
+namespace octavo {
+
+enum class ScaleSource : std::uint8_t {
+  local,  ///< the job sees whole groups: it finds each amax, and writes the scales
+  amax,   ///< an AmaxJob has found each amax; the job writes the scales
+  given,  ///< the job reads the scales, and gives an infinite input a NaN code
+};
+
+/// One FP8 form of a job's input x: code = fp8((x * fold) * multiplier).
+struct CastForm {
+  View codes;  ///< x's shape; row-major, or else column-major
+  ScaleMap scales;
+  Granularity granularity = Granularity::row;
+  ScaleRule rule;
+  ScaleSource source = ScaleSource::local;
+  ScaleMap amax;  ///< for ScaleSource::amax
+  /// Another operand's scales: one for each column with row tiles, for each row with column tiles.
+  ScaleMap fold;
+
+  constexpr CastForm transposed() const {
+    return {codes.transposed(), scales.transposed(), octavo::transposed(granularity), rule, source,
+            amax.transposed(),  fold.transposed()};
+  }
+};
+
+/// Words that a cast sets to zero on the side, which spares the next product a launch.
+struct CounterReset {
+  std::uint32_t* counters = nullptr;
+  int count = 0;
+};
+
+/// Raises each entry of `amax`, which starts as zero, to the largest magnitude of its group. NaN
+/// counts as the largest.
+struct AmaxJob {
+  View x;
+  Granularity granularity = Granularity::tensor;  ///< tensor, row or column
+  ScaleMap amax;
+};
+
+/// How the GPU spreads a row over threads, each of which keeps its chunks in registers.
+struct RowCastPlan {
+  int threads_per_row = 0;  ///< a power of two up to 32, or a multiple of 32
+  int chunks_per_thread = 0;
+  int rows_per_block = 0;
+};
+
+/// Casts by rows in one pass. The form is local, row-major and without a fold.
+struct RowCastJob {
+  View x;
+  CastForm form;
+  RowCastPlan plan;
+  CounterReset reset;
+};
+
+/// Reads each 128 x 128 tile of x once, and makes up to two forms and the column sums from it.
+/// A local form is scaled by row tile, column tile or block.
+struct TileCastJob {
+  View x;
+  std::array<CastForm, 2> forms;
+  int form_count = 0;
+  /// If set, receives each tile's column sums: contiguous [batches, ceil(rows / 128), columns].
+  float* tile_column_sums = nullptr;
+  CounterReset reset;
+};
+
+}  // namespace octavo

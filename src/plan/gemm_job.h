@@ -1,0 +1,48 @@
+// One scaled product, as a back end receives it.
+#pragma once
+
+#include <cstdint>
+
+#include "octavo/view.h"
+#include "plan/scale_map.h"
+
+namespace octavo {
+
+inline constexpr int kGemmTileRows = 128;
+/// Partial sums move to float32 after this much of K, which is also the length of a scale tile.
+inline constexpr int kGemmStepLength = kTileLength;
+
+enum class Accumulation : std::uint8_t {
+  fast,      ///< the tensor cores keep the whole sum
+  promoted,  ///< each step's sum is added to a float32 total
+  scaled,    ///< the same, times the step's scales
+};
+
+/// How the GPU divides a product.
+struct GemmPlan {
+  int tile_columns = 0;  ///< 64, 128 or 256
+  int cluster_size = 1;  ///< 1, or 2 blocks that lie one above the other and share b
+  int band_tiles = 1;    ///< tiles are visited in bands of this width, to stay in L2
+  int clusters = 0;      ///< in the grid
+};
+
+/// out = (sum over steps of (a_step_scale * b_step_scale) * (a bᵀ)) * (row_scale * column_scale)
+///       + bias
+///
+/// `out` is not empty, though K may be 0. Any of the four scale maps may be empty.
+struct GemmJob {
+  View a;    ///< [batches, M, K], with aligned rows
+  View b;    ///< [batches or 1, N, K], with aligned rows
+  View out;  ///< [batches, M, N], row-major, of any alignment
+  View bias;  ///< [1, 1, N]; absent if its data is null
+  ScaleMap a_step_scale;  ///< over a
+  ScaleMap b_step_scale;  ///< over b; the same for all of a 128 x 128 block
+  ScaleMap row_scale;     ///< over a; constant along K
+  ScaleMap column_scale;  ///< over b; constant along K
+  Accumulation accumulation = Accumulation::promoted;  ///< `scaled` if there is a step scale
+  GemmPlan plan;
+  /// A zeroed word from which clusters draw their tiles. Null if each cluster has just one.
+  std::uint32_t* tile_counter = nullptr;
+};
+
+}  // namespace octavo

@@ -1,0 +1,49 @@
+// Questions about how a view lies in memory.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <type_traits>
+
+#include "octavo/view.h"
+
+namespace octavo {
+
+/// TMA and the widest loads and stores want addresses and strides that are multiples of this.
+inline constexpr int kRowAlignmentBytes = 16;
+
+template <typename Integer>
+constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> divisor) {
+  return (count + divisor - 1) / divisor;
+}
+
+template <typename Integer>
+constexpr Integer round_up(Integer count, std::type_identity_t<Integer> multiple) {
+  return ceil_div(count, multiple) * multiple;
+}
+
+constexpr bool is_row_major(const View& view) {
+  return view.shape.columns <= 1 || view.strides.column == 1;
+}
+
+/// Whether every row is contiguous and starts at a multiple of `bytes`.
+inline bool has_aligned_rows(const View& view, int bytes = kRowAlignmentBytes) {
+  const auto keeps_alignment = [&](std::int64_t length, std::int64_t stride) {
+    return length <= 1 || (stride > 0 && stride * element_bytes(view.dtype) % bytes == 0);
+  };
+  return is_row_major(view) && reinterpret_cast<std::uintptr_t>(view.data) % bytes == 0 &&
+         keeps_alignment(view.shape.rows, view.strides.row) &&
+         keeps_alignment(view.shape.batches, view.strides.batch);
+}
+
+/// The stack as one tall matrix, if its rows are evenly spaced.
+constexpr std::optional<View> as_one_matrix(View view) {
+  if (view.shape.batches > 1 && view.shape.elements() > 0) {
+    if (view.shape.rows == 1) view.strides.row = view.strides.batch;
+    if (view.strides.batch != view.shape.rows * view.strides.row) return std::nullopt;
+  }
+  view.shape = {1, view.shape.batches * view.shape.rows, view.shape.columns};
+  return view;
+}
+
+}  // namespace octavo
