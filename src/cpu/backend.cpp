@@ -1,0 +1,68 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/jobs.h"
+
+namespace octavo::cpu {
+namespace {
+
+void reset_counters(const CounterReset& reset) { std::fill_n(reset.counters, reset.count, 0U); }
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Machine& machine) : machine_(machine) {}
+
+  int processors() const override { return machine_.threads; }
+
+  void fill(const View& out, float value) const override {
+    for (std::int64_t batch = 0; batch < out.shape.batches; ++batch) {
+      for (std::int64_t row = 0; row < out.shape.rows; ++row) {
+        for (std::int64_t column = 0; column < out.shape.columns; ++column) {
+          *out.at<float>(batch, row, column) = value;
+        }
+      }
+    }
+  }
+
+  void find_amax(const AmaxJob& job) const override { cpu::find_amax(job, machine_); }
+
+  void cast_rows(const RowCastJob& job) const override {
+    reset_counters(job.reset);
+    cpu::cast_rows(job, machine_);
+  }
+
+  void cast_tiles(const TileCastJob& job) const override {
+    reset_counters(job.reset);
+    cpu::cast_tiles(job, machine_);
+  }
+
+  void sum_rows(const View& x, const View& out) const override { cpu::sum_rows(x, out, machine_); }
+
+  void copy_codes(const View& from, const View& to) const override {
+    cpu::copy_codes(from, to, machine_);
+  }
+
+  void dequantize(const QuantizedView& x, const View& out) const override {
+    cpu::dequantize(x, out, machine_);
+  }
+
+  void multiply(const GemmJob& job) const override { cpu::multiply(job, machine_); }
+
+ private:
+  Machine machine_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int threads) {
+  const Kernels* avx2 = avx2_kernels();
+  return make_backend(threads, avx2 != nullptr ? *avx2 : portable_kernels());
+}
+
+std::unique_ptr<Backend> make_backend(int threads, const Kernels& kernels) {
+  return std::make_unique<CpuBackend>(Machine{kernels, std::max(threads, 1)});
+}
+
+}  // namespace octavo::cpu

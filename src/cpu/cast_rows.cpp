@@ -1,0 +1,49 @@
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/jobs.h"
+#include "cpu/regions.h"
+#include "cpu/strided.h"
+
+namespace octavo::cpu {
+namespace {
+
+void cast_row(const RowCastJob& job, std::int64_t batch, std::int64_t row, const Kernels& kernels) {
+  const CastForm& form = job.form;
+  const std::int64_t columns = job.x.shape.columns;
+  alignas(kCacheLineBytes) float values[kRunLength];
+  const auto run_length = [&](std::int64_t column) {
+    return static_cast<int>(std::min<std::int64_t>(kRunLength, columns - column));
+  };
+  const auto load_run = [&](std::int64_t column) {
+    load_row(kernels, slice(job.x, {batch, row, column, 1, run_length(column)}), 0, values);
+  };
+
+  float amax = 0;
+  for (std::int64_t column = 0; column < columns; column += kRunLength) {
+    load_run(column);
+    amax = kernels.amax(values, run_length(column), amax);
+  }
+  const Scaling scaling = form.rule(amax);
+  *form.scales.at(batch, row, 0) = scaling.scale;
+
+  for (std::int64_t column = 0; column < columns; column += kRunLength) {
+    if (columns > kRunLength) load_run(column);  // a shorter row is still in `values`
+    kernels.encode(values, {&scaling.multiplier, true}, run_length(column), form.codes.dtype,
+                   form.codes.at<std::uint8_t>(batch, row, column));
+  }
+}
+
+}  // namespace
+
+void cast_rows(const RowCastJob& job, const Machine& machine) {
+  const Shape shape = job.x.shape;
+  const Grid bands{shape, ceil_div<std::int64_t>(kRunLength, shape.columns), shape.columns};
+  for_each_region(bands, machine.threads, [&](const Region& band) {
+    for (std::int64_t row = band.row; row < band.row + band.rows; ++row) {
+      cast_row(job, band.batch, row, machine.kernels);
+    }
+  });
+}
+
+}  // namespace octavo::cpu

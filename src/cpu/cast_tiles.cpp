@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/jobs.h"
+#include "cpu/regions.h"
+#include "cpu/strided.h"
+#include "cpu/tile_groups.h"
+
+namespace octavo::cpu {
+namespace {
+
+struct alignas(kCacheLineBytes) Tile {
+  float rows[kTileLength][kTileLength];
+};
+
+/// A group may span many tiles. The first of them writes its scale.
+bool writes_scales(const ScaleMap& scales, const Region& region) {
+  return (region.batch == 0 || scales.strides.batch != 0) &&
+         (region.row == 0 || scales.strides.row != 0) &&
+         (region.column == 0 || scales.strides.column != 0);
+}
+
+/// The values that a form's multipliers apply to: `x` itself if it can, or else `scratch`.
+const Tile& prepare(const CastForm& form, const Region& region, const Tile& x, Tile& scratch) {
+  const bool given = form.source == ScaleSource::given;
+  if (!given && !form.fold) return x;
+  const TileGroups fold = TileGroups::read(form.fold, region);
+  for (int row = 0; row < region.rows; ++row) {
+    const float* values = x.rows[row];
+    if (given) {
+      std::transform(values, values + region.columns, scratch.rows[row], infinity_to_nan);
+      values = scratch.rows[row];
+    }
+    if (form.fold) fold.multiply(row, values, scratch.rows[row]);
+  }
+  return scratch;
+}
+
+/// Also writes the scales, unless they are given.
+TileGroups find_multipliers(const CastForm& form, const Region& region, const Tile& values,
+                            const Kernels& kernels) {
+  TileGroups groups(form.scales, region);
+  if (form.source == ScaleSource::given) {
+    for (int i = 0; i < groups.size(); ++i) groups[i] = 1.0F / groups.entry(form.scales, i);
+    return groups;
+  }
+  if (form.source == ScaleSource::local) {
+    for (int row = 0; row < region.rows; ++row) groups.raise(kernels, row, values.rows[row]);
+  } else {
+    for (int i = 0; i < groups.size(); ++i) groups[i] = groups.entry(form.amax, i);
+  }
+  const bool writes = writes_scales(form.scales, region);
+  for (int i = 0; i < groups.size(); ++i) {
+    const Scaling scaling = form.rule(groups[i]);
+    groups[i] = scaling.multiplier;
+    if (writes) groups.entry(form.scales, i) = scaling.scale;
+  }
+  return groups;
+}
+
+void cast_form(const CastForm& form, const Region& region, const Tile& x, const Kernels& kernels) {
+  Tile scratch;
+  const Tile& values = prepare(form, region, x, scratch);
+  const TileGroups multipliers = find_multipliers(form, region, values, kernels);
+
+  const View codes = slice(form.codes, region);
+  const bool direct = is_row_major(codes);
+  alignas(kCacheLineBytes) std::uint8_t staging[kTileLength * kTileLength];
+  const View rows = direct ? codes : View{staging, codes.dtype, codes.shape, {0, kTileLength, 1}};
+  for (int row = 0; row < region.rows; ++row) {
+    kernels.encode(values.rows[row], multipliers.along(row), static_cast<int>(region.columns),
+                   codes.dtype, rows.at<std::uint8_t>(0, row, 0));
+  }
+  if (!direct) move_codes(kernels, rows, codes);
+}
+
+void sum_columns(const TileCastJob& job, const Region& region, const Tile& x) {
+  const Shape shape = scale_shape(job.x.shape, Granularity::column_tile);
+  float sums[kTileLength] = {};
+  for (int row = 0; row < region.rows; ++row) {
+    for (int i = 0; i < region.columns; ++i) sums[i] += x.rows[row][i];
+  }
+  const View all_sums = View::contiguous(job.tile_column_sums, DType::float32, shape);
+  std::copy_n(sums, region.columns,
+              all_sums.at<float>(region.batch, region.row / kTileLength, region.column));
+}
+
+}  // namespace
+
+void cast_tiles(const TileCastJob& job, const Machine& machine) {
+  if (reads_better_transposed(job.x) && job.tile_column_sums == nullptr) {
+    TileCastJob turned = job;
+    turned.x = job.x.transposed();
+    for (CastForm& form : turned.forms) form = form.transposed();
+    return cast_tiles(turned, machine);
+  }
+  for_each_region({job.x.shape}, machine.threads, [&](const Region& region) {
+    const View source = slice(job.x, region);
+    Tile x;
+    for (int row = 0; row < region.rows; ++row) load_row(machine.kernels, source, row, x.rows[row]);
+    for (int i = 0; i < job.form_count; ++i) cast_form(job.forms[i], region, x, machine.kernels);
+    if (job.tile_column_sums != nullptr) sum_columns(job, region, x);
+  });
+}
+
+}  // namespace octavo::cpu

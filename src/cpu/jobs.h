@@ -1,0 +1,22 @@
+// The CPU's way to do each job of plan/backend.h. No result depends on the machine.
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+#include "plan/backend.h"
+
+namespace octavo::cpu {
+
+struct Machine {
+  const Kernels& kernels;
+  int threads;
+};
+
+void find_amax(const AmaxJob& job, const Machine& machine);
+void cast_rows(const RowCastJob& job, const Machine& machine);
+void cast_tiles(const TileCastJob& job, const Machine& machine);
+void sum_rows(const View& x, const View& out, const Machine& machine);
+void copy_codes(const View& from, const View& to, const Machine& machine);
+void dequantize(const QuantizedView& x, const View& out, const Machine& machine);
+void multiply(const GemmJob& job, const Machine& machine);
+
+}  // namespace octavo::cpu

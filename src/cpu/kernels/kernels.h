@@ -1,0 +1,65 @@
+// The inner loops of the CPU back end: all that is written once for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "octavo/view.h"
+
+namespace octavo::cpu {
+
+/// A product advances in patches of this size, which fill 12 of AVX2's 16 registers.
+inline constexpr int kSliverRows = 6;
+inline constexpr int kPanelColumns = 16;
+
+/// One factor for each value of a run, or one for them all.
+struct Factors {
+  const float* data;
+  bool uniform;
+
+  constexpr float operator[](int index) const { return data[uniform ? 0 : index]; }
+};
+
+/// totals = fma(sliver * panel, scales, totals), with the product summed in the order of K.
+struct PatchProduct {
+  const float* sliver;  ///< [kSliverRows, kGemmStepLength], of which `depth` columns are read
+  const float* panel;   ///< [depth, kPanelColumns]
+  int depth;
+  const float* scales;  ///< [kSliverRows]
+  float* totals;        ///< [kSliverRows, kPanelColumns]
+  int totals_stride;
+};
+
+/// Rows of FP8 codes, `stride` bytes apart.
+struct CodeRows {
+  std::uint8_t* data;
+  std::int64_t stride;
+
+  constexpr CodeRows from(int row, int column) const {
+    return {data + row * stride + column, stride};
+  }
+};
+
+/// Runs are contiguous, and aligned only to their element. Every table gives the same bits.
+struct Kernels {
+  /// `to_float` of any dtype.
+  void (*load)(const void* from, DType dtype, int count, float* values);
+  /// `from_float` to float32, float16 or bfloat16. A NaN is written as the canonical one.
+  void (*store)(const float* values, int count, DType dtype, void* to);
+  /// `from_float` of each value times its multiplier, to e4m3 or e5m2.
+  void (*encode)(const float* values, Factors multipliers, int count, DType dtype,
+                 std::uint8_t* codes);
+  /// The largest of `amax` and the values' magnitudes, in the order of `magnitude_bits`.
+  float (*amax)(const float* values, int count, float amax);
+  /// The same for each value on its own.
+  void (*amax_each)(const float* values, int count, float* amaxes);
+  /// `from` has `rows` and `columns`; `to` has them the other way round.
+  void (*transpose)(CodeRows from, int rows, int columns, CodeRows to);
+  void (*multiply)(const PatchProduct& product);
+};
+
+const Kernels& portable_kernels();
+
+/// Null unless the processor has AVX2, FMA and F16C.
+const Kernels* avx2_kernels();
+
+}  // namespace octavo::cpu

@@ -1,0 +1,31 @@
+// Brings data of any strides to and from the contiguous runs that the kernels take.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels/kernels.h"
+#include "octavo/view.h"
+#include "plan/layout.h"
+
+namespace octavo::cpu {
+
+inline constexpr int kCacheLineBytes = 64;
+
+/// This many float32 values stay in the L1 cache from one kernel to the next.
+inline constexpr int kRunLength = 4096;
+
+/// Whether only the transpose has contiguous rows.
+constexpr bool reads_better_transposed(const View& view) {
+  return !is_row_major(view) && is_row_major(view.transposed());
+}
+
+/// Converts a row of a matrix, of any dtype, to float32.
+void load_row(const Kernels& kernels, const View& matrix, std::int64_t row, float* values);
+
+/// Rounds `values` into a row of a matrix of float32, float16 or bfloat16.
+void store_row(const Kernels& kernels, const float* values, const View& matrix, std::int64_t row);
+
+/// Copies a matrix of FP8 codes that fits the cache. `to` is row-major, or else column-major.
+void move_codes(const Kernels& kernels, const View& from, const View& to);
+
+}  // namespace octavo::cpu
