@@ -31,10 +31,10 @@ struct GemmPlan {
 ///
 /// `out` is not empty, though K may be 0. Any of the four scale maps may be empty.
 struct GemmJob {
-  View a;    ///< [batches, M, K], with aligned rows
-  View b;    ///< [batches or 1, N, K], with aligned rows
-  View out;  ///< [batches, M, N], row-major, of any alignment
-  View bias;  ///< [1, 1, N]; absent if its data is null
+  View a;                 ///< [batches, M, K], with aligned rows
+  View b;                 ///< [batches or 1, N, K], with aligned rows
+  View out;               ///< [batches, M, N], row-major, of any alignment
+  View bias;              ///< [1, 1, N]; absent if its data is null
   ScaleMap a_step_scale;  ///< over a
   ScaleMap b_step_scale;  ///< over b; the same for all of a 128 x 128 block
   ScaleMap row_scale;     ///< over a; constant along K

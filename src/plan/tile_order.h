@@ -39,7 +39,8 @@ class DenseTileOrder {
     const std::uint32_t in_band = in_matrix % (tickets_down_ * band_tiles_);
     const std::uint32_t remaining = tickets_across_ - band * band_tiles_;
     const std::uint32_t width = remaining < band_tiles_ ? remaining : band_tiles_;
-    const std::uint32_t down = band % 2 == 0 ? in_band / width : tickets_down_ - 1 - in_band / width;
+    const std::uint32_t down =
+        band % 2 == 0 ? in_band / width : tickets_down_ - 1 - in_band / width;
     return {static_cast<int>(ticket / (tickets_down_ * tickets_across_)),
             static_cast<int>(down * cluster_rows_ + rank_in_cluster * kGemmTileRows),
             static_cast<int>((band * band_tiles_ + in_band % width) * tile_columns_)};

@@ -1,0 +1,139 @@
+#include "bindings/tensors.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+
+#include "plan/layout.h"
+
+namespace octavo::bindings {
+namespace nb = nanobind;
+namespace {
+
+std::optional<DType> dtype_of(DLDataType dtype) {
+  if (dtype.code == kDLFloat && dtype.bits == 32) return DType::float32;
+  if (dtype.code == kDLFloat && dtype.bits == 16) return DType::float16;
+  if (dtype.code == kDLBfloat && dtype.bits == 16) return DType::bfloat16;
+  if (dtype.code == kDLFloat8_e4m3fn) return DType::e4m3;
+  if (dtype.code == kDLFloat8_e5m2) return DType::e5m2;
+  return std::nullopt;
+}
+
+std::string attribute_text(nb::handle tensor, const char* attribute) {
+  return nb::str(tensor.attr(attribute)).c_str();
+}
+
+std::byte* address_of(const DLTensor& tensor) {
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
+struct Axis {
+  std::int64_t length = 1;
+  std::int64_t stride = 0;
+};
+
+/// The dimensions from `begin` up to `end` as one axis, if their strides allow it.
+std::optional<Axis> merged_axis(const DLTensor& tensor, int begin, int end) {
+  Axis axis;
+  bool even = true;
+  for (int dimension = end - 1; dimension >= std::max(begin, 0); --dimension) {
+    if (tensor.shape[dimension] == 1) continue;
+    if (axis.length == 1) axis.stride = tensor.strides[dimension];
+    even = even && tensor.strides[dimension] == axis.length * axis.stride;
+    axis.length *= tensor.shape[dimension];
+  }
+  const bool empty = std::count(tensor.shape, tensor.shape + tensor.ndim, 0) > 0;
+  return even || empty ? std::optional(axis) : std::nullopt;
+}
+
+}  // namespace
+
+DLTensor Tensors::describe(std::string_view name, nb::handle tensor) {
+  const nb::object capsule = nb::getattr(tensor.type(), "__dlpack_c_exchange_api__", nb::none());
+  if (capsule.is_none()) {
+    check_.fail<TypeError>(name, " is a ", nb::inst_name(tensor).c_str(), ", but must be a tensor");
+  }
+  exchange_ = static_cast<const DLPackExchangeAPI*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  DLTensor described{};
+  if (exchange_ == nullptr) throw nb::python_error();
+  if (exchange_->header.version.major != DLPACK_MAJOR_VERSION) {
+    check_.fail<TypeError>(name, " speaks DLPack ", exchange_->header.version.major,
+                           ", but this build speaks DLPack ", DLPACK_MAJOR_VERSION);
+  }
+  if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
+    throw nb::python_error();
+  }
+
+  const DLDevice device = described.device;
+  if (device.device_type != kDLCPU && device.device_type != kDLCUDA) {
+    check_.fail(name, " is on ", attribute_text(tensor, "device"),
+                ", but must be on the CPU or a CUDA device");
+  }
+  if (!first_) {
+    first_ = tensor;
+    first_name_ = name;
+    device_ = device;
+  } else if (device.device_type != device_.device_type ||
+             (device.device_type == kDLCUDA && device.device_id != device_.device_id)) {
+    check_.fail(name, " is on ", attribute_text(tensor, "device"), ", but ", first_name_, " is on ",
+                attribute_text(first_, "device"), "; move them to one device");
+  }
+  return described;
+}
+
+View Tensors::view_of(std::string_view name, nb::handle tensor, int row_begin) {
+  const DLTensor described = describe(name, tensor);
+  const std::optional<DType> dtype = dtype_of(described.dtype);
+  if (!dtype) {
+    check_.fail<TypeError>(name, " is ", attribute_text(tensor, "dtype"), ", but Octavo takes ",
+                           "values in float32, float16 or bfloat16, and codes in float8_e4m3fn or ",
+                           "float8_e5m2");
+  }
+  const int last = described.ndim - 1;
+  const int first_row = row_begin < 0 ? described.ndim + row_begin : row_begin;
+  const auto batch = merged_axis(described, 0, first_row);
+  const auto row = merged_axis(described, first_row, last);
+  const auto column = merged_axis(described, last, described.ndim);
+  if (!batch || !row || !column) {
+    check_.fail("the leading dimensions of ", name, " aren't evenly spaced; make it contiguous");
+  }
+  return {address_of(described),
+          *dtype,
+          {batch->length, row->length, column->length},
+          {batch->stride, row->stride, column->stride}};
+}
+
+View Tensors::stack(std::string_view name, nb::handle tensor) { return view_of(name, tensor, -2); }
+
+View Tensors::matrix(std::string_view name, nb::handle tensor) { return view_of(name, tensor, 0); }
+
+std::optional<View> Tensors::optional_matrix(std::string_view name, nb::handle tensor) {
+  if (tensor.is_none()) return std::nullopt;
+  return matrix(name, tensor);
+}
+
+Context Tensors::make_context(nb::handle host) const {
+  Context context;
+  if (device_.device_type == kDLCPU) {
+    context.threads = nb::cast<int>(host.attr("threads")());
+    return context;
+  }
+  context.device = {DeviceKind::cuda, device_.device_id};
+  if (exchange_->current_work_stream(kDLCUDA, device_.device_id, &context.stream) != 0) {
+    throw nb::python_error();
+  }
+  return context;
+}
+
+nb::object Tensors::attach_workspace(nb::handle host, std::size_t bytes, Context& context) {
+  if (bytes == 0) return {};
+  // A framework's allocator may align less strictly.
+  nb::object workspace = host.attr("workspace")(first_, bytes + kWorkspaceAlignment);
+  std::byte* const start = address_of(describe("the workspace", workspace));
+  const auto address = reinterpret_cast<std::uintptr_t>(start);
+  context.workspace = {start + (round_up(address, kWorkspaceAlignment) - address), bytes};
+  return workspace;
+}
+
+}  // namespace octavo::bindings

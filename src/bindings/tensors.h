@@ -1,0 +1,52 @@
+// Reads Python tensors through DLPack's C exchange interface, which copies and allocates nothing.
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string_view>
+
+#include "octavo/context.h"
+#include "octavo/view.h"
+#include "ops/checks.h"
+
+namespace octavo::bindings {
+
+/// The tensors of one call, which must share a device. The views live as long as the tensors.
+class Tensors {
+ public:
+  explicit Tensors(std::string_view operation) : check_(operation) {}
+
+  /// The last two dimensions are the matrix; those before them must merge into one.
+  View stack(std::string_view name, nanobind::handle tensor);
+  /// The last dimension is the row; those before it must merge into one.
+  View matrix(std::string_view name, nanobind::handle tensor);
+  std::optional<View> optional_matrix(std::string_view name, nanobind::handle tensor);
+
+  /// Runs `operation(context)` on the tensors' device and the framework's current stream there.
+  /// `host` supplies the rest: `host.threads()`, and `host.workspace(like, bytes)`.
+  template <typename Operation>
+  void run(nanobind::handle host, const Operation& operation) {
+    Context context = make_context(host);
+    const nanobind::object workspace =
+        attach_workspace(host, workspace_bytes(context, operation), context);
+    const nanobind::gil_scoped_release unlocked;
+    operation(context);
+  }
+
+ private:
+  DLTensor describe(std::string_view name, nanobind::handle tensor);
+  /// Rows start at dimension `row_begin`, which counts from the end if it is negative.
+  View view_of(std::string_view name, nanobind::handle tensor, int row_begin);
+  Context make_context(nanobind::handle host) const;
+  nanobind::object attach_workspace(nanobind::handle host, std::size_t bytes, Context& context);
+
+  Checks check_;
+  const DLPackExchangeAPI* exchange_ = nullptr;
+  nanobind::handle first_;
+  std::string_view first_name_;
+  DLDevice device_{};
+};
+
+}  // namespace octavo::bindings

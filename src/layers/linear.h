@@ -1,0 +1,47 @@
+// Y = X Wᵀ + bias and its gradients, for X [M, K], W [N, K] and the incoming gradient G [M, N].
+#pragma once
+
+#include <optional>
+
+#include "octavo/context.h"
+#include "octavo/recipe.h"
+#include "octavo/view.h"
+
+namespace octavo {
+
+struct LinearForward {
+  View x;
+  View weight;
+  std::optional<View> bias;
+  View y;
+  // Written for the backward pass. A scale is [rows, 1] or [1, 1], as the recipe has it.
+  View x_codes;
+  View x_scale;
+  View weight_scale;
+};
+
+/// dX needs the weight again: no FP8 copy of it is kept, so none can go stale.
+struct InputGradient {
+  View weight;
+  View weight_scale;
+  View out;
+};
+
+struct WeightGradient {
+  View x_codes;
+  View x_scale;
+  View out;
+};
+
+/// No work is spent on a gradient that is absent.
+struct LinearBackward {
+  View gradient;
+  std::optional<InputGradient> input;
+  std::optional<WeightGradient> weight;
+  std::optional<View> bias;
+};
+
+void linear_forward(const LinearForward& pass, Recipe recipe, const Context& context);
+void linear_backward(const LinearBackward& pass, Recipe recipe, const Context& context);
+
+}  // namespace octavo

@@ -1,0 +1,92 @@
+// Both backward products have one form. With the saved operand S (W or X) and its scales s:
+//
+//   dX = cast(G  · sᵀ) Wq        summed over N
+//   dW = cast(Gᵀ · sᵀ) Xq        summed over M
+//
+// One read of G makes both first operands and the bias gradient.
+#include <array>
+
+#include "layers/linear.h"
+#include "layers/recipe_casts.h"
+#include "ops/cast.h"
+#include "ops/multiply.h"
+
+namespace octavo {
+namespace {
+
+/// Room for G or Gᵀ as a first operand, with the scales of `saved_scale`'s rows folded in.
+CastTarget first_operand(Call& call, Shape shape, const View& saved_scale,
+                         const RecipeCasts& casts) {
+  // Column-major scales: the product reads those of a tile's rows together.
+  const Shape scales = scale_shape(shape, casts.gradient);
+  const QuantizedView out{call.take_codes(casts.gradient_dtype, shape),
+                          call.take_floats({1, scales.columns, scales.rows}).transposed(),
+                          casts.gradient};
+  const ScaleMap fold = ScaleMap::of(saved_scale, casts.operands).transposed();
+  return {out, ScaleRule::for_gradients(casts.gradient_dtype), false,
+          casts.folds_scales ? fold : ScaleMap{}};
+}
+
+Operand second_operand(const QuantizedView& saved, const RecipeCasts& casts) {
+  return casts.folds_scales ? Operand{saved.data.transposed()} : Operand::of(saved.transposed());
+}
+
+void check_arguments(const Checks& check, const LinearBackward& pass, const RecipeCasts& casts) {
+  const auto [batches, m, n] = pass.gradient.shape;
+  check.float_view("the gradient", pass.gradient);
+  if (pass.input) {
+    const std::int64_t k = pass.input->weight.shape.columns;
+    check.float_view("weight", pass.input->weight);
+    check.shape("weight", pass.input->weight, {batches, n, k});
+    check.output("the input's gradient", pass.input->out, {1, m, k});
+  }
+  if (pass.weight) {
+    const std::int64_t k = pass.weight->x_codes.shape.columns;
+    check.quantized_view("the saved input",
+                         {pass.weight->x_codes, pass.weight->x_scale, casts.operands});
+    check.shape("the saved input", pass.weight->x_codes, {batches, m, k});
+    check.output("the weight's gradient", pass.weight->out, {1, n, k});
+  }
+  if (pass.bias) check.output("the bias's gradient", *pass.bias, {1, 1, n});
+}
+
+void find_input_gradient(Call& call, const QuantizedView& gradient, const InputGradient& input,
+                         const RecipeCasts& casts) {
+  const Call::Scope scope(call);
+  const View codes = call.take_codes(DType::e4m3, input.weight.transposed().shape).transposed();
+  const QuantizedView weight{codes, input.weight_scale, casts.operands};
+  call.check().quantized_view("the weight", weight);
+  cast(call, input.weight, {.out = weight, .rule = casts.operand_rule(), .scale_is_given = true});
+  multiply(call, Operand::of(gradient), second_operand(weight, casts), input.out);
+}
+
+}  // namespace
+
+void linear_backward(const LinearBackward& pass, Recipe recipe, const Context& context) {
+  Call call("linear", context);
+  const RecipeCasts casts = RecipeCasts::of(recipe);
+  check_arguments(call.check(), pass, casts);
+
+  call.expect_products(2);
+  std::array<CastTarget, 2> forms;
+  std::size_t form_count = 0;
+  if (pass.input) {
+    forms.at(form_count++) =
+        first_operand(call, pass.gradient.shape, pass.input->weight_scale, casts);
+  }
+  if (pass.weight) {
+    forms.at(form_count++) =
+        first_operand(call, pass.gradient.transposed().shape, pass.weight->x_scale, casts)
+            .transposed();
+  }
+  cast(call, pass.gradient, std::span(forms.data(), form_count), pass.bias);
+
+  if (pass.input) find_input_gradient(call, forms[0].out, *pass.input, casts);
+  if (pass.weight) {
+    const QuantizedView x{pass.weight->x_codes, pass.weight->x_scale, casts.operands};
+    multiply(call, Operand::of(forms.at(form_count - 1).out.transposed()), second_operand(x, casts),
+             pass.weight->out);
+  }
+}
+
+}  // namespace octavo

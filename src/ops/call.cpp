@@ -1,0 +1,92 @@
+#include "ops/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/backend.h"
+#include "plan/layout.h"
+
+#ifdef OCTAVO_WITH_CUDA
+#include "cuda/backend.h"
+#endif
+
+namespace octavo {
+namespace {
+
+std::unique_ptr<Backend> make_backend(const Context& context, const Checks& check) {
+  if (context.device.kind == DeviceKind::cpu) {
+    return cpu::make_backend(std::max(1, context.threads));
+  }
+#ifdef OCTAVO_WITH_CUDA
+  try {
+    return cuda::make_backend(context.device.index, context.stream);
+  } catch (const DeviceError& error) {
+    check.fail<DeviceError>(error.what());
+  }
+#else
+  check.fail<DeviceError>(
+      "the tensors are on a GPU, but this build is CPU-only; build it again with CUDA 13's nvcc on "
+      "the PATH");
+#endif
+}
+
+}  // namespace
+
+bool built_with_cuda() {
+#ifdef OCTAVO_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+Call::Call(std::string_view operation, const Context& context)
+    : checks_(operation), context_(context), backend_(make_backend(context, checks_)) {
+  if (reinterpret_cast<std::uintptr_t>(context.workspace.data()) % kWorkspaceAlignment != 0) {
+    checks_.fail("the workspace starts at ", static_cast<void*>(context.workspace.data()),
+                 ", but must be aligned to ", kWorkspaceAlignment, " bytes");
+  }
+}
+
+void* Call::take(std::int64_t bytes) {
+  const std::size_t offset = round_up(used_bytes_, kWorkspaceAlignment);
+  used_bytes_ = offset + bytes;
+  if (std::size_t* needed = context_.needed_workspace_bytes) {
+    *needed = std::max(*needed, used_bytes_);
+    return reinterpret_cast<void*>(kWorkspaceAlignment + offset);  // NOLINT(*-int-to-ptr)
+  }
+  if (used_bytes_ > context_.workspace.size()) {
+    checks_.fail("the workspace has ", context_.workspace.size(), " bytes, but needs at least ",
+                 used_bytes_, "; workspace_bytes() gives its size");
+  }
+  return context_.workspace.data() + offset;
+}
+
+View Call::take_codes(DType dtype, Shape shape) {
+  const std::int64_t row_stride = round_up(shape.columns, kRowAlignmentBytes);
+  const std::int64_t batch_stride = shape.rows * row_stride;
+  return {take(shape.batches * batch_stride), dtype, shape, {batch_stride, row_stride, 1}};
+}
+
+View Call::take_floats(Shape shape) {
+  return View::contiguous(take(shape.elements() * element_bytes(DType::float32)), DType::float32,
+                          shape);
+}
+
+void Call::expect_products(int count) {
+  dirty_counters_ = {static_cast<std::uint32_t*>(take_floats({1, 1, count}).data), count};
+}
+
+CounterReset Call::take_counter_reset() {
+  if (dirty_counters_.count > 0) zeroed_counters_ = dirty_counters_;
+  return std::exchange(dirty_counters_, {});
+}
+
+std::uint32_t* Call::take_tile_counter() {
+  if (zeroed_counters_.count > 0) return zeroed_counters_.counters + --zeroed_counters_.count;
+  const View counter = take_floats({1, 1, 1});
+  run(&Backend::fill, counter, 0.0F);
+  return static_cast<std::uint32_t*>(counter.data);
+}
+
+}  // namespace octavo

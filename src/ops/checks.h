@@ -1,0 +1,44 @@
+// Checks of arguments. Each error starts with the operation's name.
+#pragma once
+
+#include <ostream>
+#include <sstream>
+#include <string_view>
+
+#include "octavo/error.h"
+#include "octavo/quantized.h"
+
+namespace octavo {
+
+std::ostream& operator<<(std::ostream& stream, DType dtype);
+std::ostream& operator<<(std::ostream& stream, Granularity granularity);
+std::ostream& operator<<(std::ostream& stream, Shape shape);
+
+class Checks {
+ public:
+  explicit Checks(std::string_view operation) : operation_(operation) {}
+
+  template <typename Error = ValueError, typename... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    std::ostringstream message;
+    ((message << "octavo." << operation_ << ": ") << ... << parts);
+    throw Error(message.str());
+  }
+
+  /// Each of these also wants the view to have memory, aligned for its elements.
+  void float_view(std::string_view name, const View& view) const;
+  void quantized_view(std::string_view name, const QuantizedView& view) const;
+  /// A row-major float view of the given shape.
+  void output(std::string_view name, const View& view, Shape shape) const;
+  /// One row of floats.
+  void vector(std::string_view name, const View& view, std::int64_t length) const;
+
+  void shape(std::string_view name, const View& view, Shape wanted) const;
+
+ private:
+  void memory(std::string_view name, const View& view) const;
+
+  std::string_view operation_;
+};
+
+}  // namespace octavo

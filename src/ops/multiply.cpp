@@ -1,0 +1,82 @@
+#include "ops/multiply.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plan/gemm_plan.h"
+#include "plan/layout.h"
+#include "plan/tile_order.h"
+
+namespace octavo {
+namespace {
+
+// TMA coordinates are 32-bit, and a tile may hang over the edge.
+constexpr std::int64_t kMaxLength = (std::int64_t{1} << 31) - 1024;
+
+void check_sizes(const Checks& check, Shape out, std::int64_t k) {
+  const std::int64_t smallest_tiles = ceil_div(out.rows, kGemmTileRows) * ceil_div(out.columns, 64);
+  if (std::max({out.rows, out.columns, k}) > kMaxLength ||
+      smallest_tiles > kMaxLength / out.batches) {
+    check.fail("a product of ", out, " with K = ", k, " is too large: M, N, K and the number of ",
+               "128 x 64 tiles must each be at most ", kMaxLength, "; split it");
+  }
+}
+
+/// Tensor cores take FP8 with K contiguous only, and TMA takes aligned rows only.
+View laid_out_for_gemm(Call& call, const View& codes) {
+  if (codes.shape.elements() == 0 || has_aligned_rows(codes)) return codes;
+  const View copy = call.take_codes(codes.dtype, codes.shape);
+  if (!is_row_major(codes) && is_row_major(codes.transposed())) {
+    call.run(&Backend::copy_codes, codes.transposed(), copy.transposed());
+  } else {
+    call.run(&Backend::copy_codes, codes, copy);
+  }
+  return copy;
+}
+
+/// A stack of short matrices that share b wastes less of its tiles as one tall matrix.
+void merge_batches(Operand& a, View& out) {
+  const View scales{a.scales.data, DType::float32, a.codes.shape, a.scales.strides};
+  const auto tall_codes = as_one_matrix(a.codes);
+  const auto tall_scales = as_one_matrix(scales);
+  const auto tall_out = as_one_matrix(out);
+  if (!tall_codes || !tall_scales || !tall_out || a.scales.row_shift != 0) return;
+  a.codes = *tall_codes;
+  a.scales.strides = tall_scales->strides;
+  out = *tall_out;
+}
+
+bool varies_along_k(const ScaleMap& scales) { return scales.column_shift != 0; }
+
+}  // namespace
+
+void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
+              const MatmulOptions& options) {
+  if (out.shape.elements() == 0) return;
+  const Call::Scope scope(call);
+  Operand left = a;
+  GemmJob job;
+  job.out = out;
+  if (b.codes.shape.batches == 1) merge_batches(left, job.out);
+  const std::int64_t k = a.codes.shape.columns;
+  check_sizes(call.check(), job.out.shape, k);
+
+  job.a = laid_out_for_gemm(call, left.codes);
+  job.b = laid_out_for_gemm(call, b.codes);
+  job.bias = options.bias.value_or(View{});
+  (varies_along_k(left.scales) ? job.a_step_scale : job.row_scale) = left.scales;
+  (varies_along_k(b.scales) ? job.b_step_scale : job.column_scale) = b.scales;
+  if (job.a_step_scale || job.b_step_scale) {
+    job.accumulation = Accumulation::scaled;
+  } else if (options.fast_accumulation) {
+    job.accumulation = Accumulation::fast;
+  }
+
+  job.plan = plan_gemm(job.out.shape, k, call.processors());
+  if (std::cmp_greater(DenseTileOrder(job.out.shape, job.plan).tickets(), job.plan.clusters)) {
+    job.tile_counter = call.take_tile_counter();
+  }
+  call.run(&Backend::multiply, job);
+}
+
+}  // namespace octavo

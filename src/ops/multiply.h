@@ -1,0 +1,21 @@
+// Turns a product into a job: lays out its operands, places its scales and plans its tiles.
+#pragma once
+
+#include "octavo/matmul.h"
+#include "ops/call.h"
+
+namespace octavo {
+
+/// Codes of any layout with K along their columns, and their scales, if any.
+struct Operand {
+  View codes;
+  ScaleMap scales = {};
+
+  static Operand of(const QuantizedView& view) { return {view.data, ScaleMap::of(view)}; }
+};
+
+/// out = a bᵀ + bias. Only the sizes that the kernels can address are checked here.
+void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
+              const MatmulOptions& options = {});
+
+}  // namespace octavo

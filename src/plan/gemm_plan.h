@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+#include "plan/gemm_job.h"
+
+namespace octavo {
+
+/// The plan with the least predicted time for an output that isn't empty.
+GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors);
+
+/// The multiprocessor clocks from the first load to the last store.
+double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan);
+
+}  // namespace octavo
