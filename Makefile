@@ -1,0 +1,77 @@
+# Each target does its own set-up, in .venv and build.
+#
+#   make train [ARGS="--steps 50"]   train a model in bf16 and in FP8
+#   make test                        all tests; those that need a GPU are skipped without one
+#   make gpu-test                    the GPU tests; fails without a GPU
+#   make gpu-test PREBUILT=1         the same with binaries built elsewhere and the current Python
+#   make sanitize [PREBUILT=1]       the C++ GPU tests under compute-sanitizer
+#   make lint, make format
+
+# From 3.12 on, the module uses Python's stable ABI and so also loads in other installations.
+PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' \
+	2>/dev/null || echo python3)
+JOBS ?= $(shell nproc)
+CMAKE_ARGS ?=
+
+ifdef PREBUILT
+RUN_PYTHON := python3
+else
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+RUN_PYTHON := .venv/bin/python
+endif
+
+.PHONY: train test gpu-test sanitize lint format module test-program
+
+train: module
+	PYTHONPATH=python $(RUN_PYTHON) -m octavo train $(ARGS)
+
+test: module test-program
+	build/octavo_tests --gtest_brief=1
+	$(RUN_PYTHON) -m pytest
+
+gpu-test: module test-program
+	@$(RUN_PYTHON) -c 'import sys, torch; \
+		sys.exit(0 if torch.cuda.is_available() else "The GPU tests need a GPU, and none was found.")'
+	build/octavo_tests --gtest_brief=1 --gtest_filter='*Gpu*'
+	$(RUN_PYTHON) -m pytest -m gpu $(ARGS)
+
+sanitize: test-program
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
+			build/octavo_tests --gtest_brief=1 --gtest_filter='*Gpu*' || exit; \
+	done
+
+lint: .venv/lint-installed build/build.ninja
+	.ci/lint
+
+format: .venv/lint-installed
+	git ls-files '*.h' '*.cpp' '*.cuh' '*.cu' | xargs .venv/bin/clang-format -i
+	.venv/bin/ruff format
+
+ifndef PREBUILT
+module: build/build.ninja
+	.venv/bin/cmake --build build --parallel $(JOBS) --target _core
+
+test-program: .venv/test-installed module
+	.venv/bin/cmake --build build --parallel $(JOBS) --target octavo_tests
+endif
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+# The package is installed as a link to python/, where CMake puts the extension module.
+.venv/installed: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	.venv/bin/python -m pip install --quiet --group build
+	.venv/bin/python -m pip install --quiet --no-build-isolation -Cwheel.cmake=false \
+		-Cwheel.py-api=py3 --constraint .ci/constraints.txt --editable .
+	touch $@
+
+.venv/%-installed: .venv/installed
+	.venv/bin/python -m pip install --quiet --group $*
+	touch $@
+
+build/build.ninja: .venv/installed
+	.venv/bin/cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
+		-DOCTAVO_PYTHON=ON -DOCTAVO_TESTS=ON $(CMAKE_ARGS)
+	touch $@

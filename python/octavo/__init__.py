@@ -1,0 +1,11 @@
+"""FP8 training and inference on NVIDIA Hopper GPUs."""
+
+from octavo import nn
+from octavo._convert import convert, revert
+from octavo._linear import linear
+from octavo._matmul import matmul
+from octavo._quantize import quantize
+from octavo._quantized import Quantized
+
+__version__ = "0.1.0"
+__all__ = ["Quantized", "convert", "linear", "matmul", "nn", "quantize", "revert"]

@@ -1,0 +1,45 @@
+"""Checks of what has to be right before outputs can be allocated. The core checks the rest."""
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def one_of(choices: tuple[object, ...]) -> str:
+    *others, last = map(repr, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_dtype(operation: str, name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"octavo.{operation}: {name} is {dtype!r}, but must be {one_of(allowed)}")
+
+
+def check_tensor(
+    operation: str, name: str, tensor: object, allowed: tuple[torch.dtype, ...]
+) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        kind = type(tensor).__name__
+        raise TypeError(f"octavo.{operation}: {name} is a {kind}, but must be a tensor")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"octavo.{operation}: {name} is sparse or nested, but must be dense")
+    check_dtype(operation, name, tensor.dtype, allowed)
+
+
+def check_matrices(operation: str, name: str, tensor: torch.Tensor) -> None:
+    if tensor.dim() < 2:
+        raise ValueError(
+            f"octavo.{operation}: {name} has the shape {list(tensor.shape)}, but must be "
+            "[..., rows, columns]; make it one row with .reshape(1, -1)"
+        )
+
+
+def check_bias(operation: str, bias: torch.Tensor | None, columns: int) -> None:
+    if bias is None:
+        return
+    check_tensor(operation, "bias", bias, FLOAT_DTYPES)
+    if bias.shape != (columns,):
+        raise ValueError(
+            f"octavo.{operation}: bias has the shape {list(bias.shape)}, but must be [{columns}]"
+        )

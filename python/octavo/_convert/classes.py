@@ -1,0 +1,89 @@
+"""A layer is converted by changing its class, which keeps all else that it holds or is held by."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.utils import parametrize
+
+from octavo import nn
+from octavo._linear import linear
+
+_ORIGINALS: dict[type, type] = {nn.Linear: torch.nn.Linear}
+
+
+class _Conv1D(torch.nn.Module):
+    """The FP8 side of transformers' Conv1D, whose weight is [in_features, out_features]."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor
+    recipe: str
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight.t(), self.bias, recipe=self.recipe)
+
+    def __repr__(self) -> str:
+        return f"Conv1D(nf={self.nf}, nx={self.nx}, recipe={self.recipe!r})"
+
+
+def plain_base(module: torch.nn.Module) -> Any:
+    """The kind of linear layer that `module` is, if any: torch's Linear or transformers' Conv1D."""
+    # A model that holds a Conv1D has imported it already.
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return next((b for b in (torch.nn.Linear, conv1d) if b and isinstance(module, b)), None)
+
+
+def is_fp8(module: torch.nn.Module) -> bool:
+    return isinstance(module, nn.Linear | _Conv1D)
+
+
+def features(layer: Any) -> tuple[int, int]:
+    """The widths of a layer's input and output. A sharded weight's shape wouldn't tell them."""
+    if isinstance(layer, torch.nn.Linear):
+        return layer.in_features, layer.out_features
+    return layer.nx, layer.nf
+
+
+def _new_fp8_layer(original: type) -> object:
+    return object.__new__(_fp8_class(original))
+
+
+@functools.cache
+def _fp8_class(original: type) -> type:
+    if original is torch.nn.Linear:
+        return nn.Linear
+
+    def reduce(layer: Any, _protocol: int) -> tuple[object, ...]:
+        # Pickle can't find a class that is made at run time by its name.
+        return _new_fp8_layer, (original,), layer.__getstate__()
+
+    bases = (original, nn.Linear) if issubclass(original, torch.nn.Linear) else (_Conv1D, original)
+    fp8 = type(original.__name__, bases, {"__reduce_ex__": reduce})
+    _ORIGINALS[fp8] = original
+    return fp8
+
+
+def _change_class(layer: torch.nn.Module, change: Callable[[type], type]) -> None:
+    changed = change(parametrize.type_before_parametrizations(layer))
+    if parametrize.is_parametrized(layer):
+        # Parametrizing puts a class of its own on top, and counts on its staying there.
+        changed = type(type(layer).__name__, (changed,), dict(vars(type(layer))))
+    layer.__class__ = changed
+
+
+def make_fp8(layer: Any, recipe: str) -> None:
+    if not is_fp8(layer):
+        _change_class(layer, _fp8_class)
+    layer.recipe = recipe
+
+
+def can_make_plain(layer: torch.nn.Module) -> bool:
+    own_class = parametrize.type_before_parametrizations(layer)
+    return own_class in _ORIGINALS and "forward" not in vars(layer)
+
+
+def make_plain(layer: torch.nn.Module) -> None:
+    _change_class(layer, _ORIGINALS.__getitem__)
+    del layer.recipe

@@ -1,0 +1,70 @@
+import enum
+from types import ModuleType
+
+from torch import Tensor
+
+class Granularity(enum.Enum):
+    tensor = 0
+    row = 1
+    column = 2
+    row_tile = 3
+    column_tile = 4
+    block = 5
+
+class Recipe(enum.Enum):
+    rowwise = 0
+    tensorwise = 1
+
+def built_with_cuda() -> bool: ...
+def quantize(
+    host: ModuleType,
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    granularity: Granularity,
+    power_of_two: bool,
+    amax_limit: float,
+    scale_is_given: bool,
+    /,
+) -> None: ...
+def dequantize(
+    host: ModuleType, data: Tensor, scale: Tensor, granularity: Granularity, out: Tensor, /
+) -> None: ...
+def matmul(
+    host: ModuleType,
+    a_data: Tensor,
+    a_scale: Tensor,
+    a_granularity: Granularity,
+    b_data: Tensor,
+    b_scale: Tensor,
+    b_granularity: Granularity,
+    bias: Tensor | None,
+    out: Tensor,
+    fast_accumulation: bool,
+) -> None: ...
+def linear_forward(
+    host: ModuleType,
+    recipe: Recipe,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    x_codes: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+) -> None: ...
+def linear_backward(
+    host: ModuleType,
+    recipe: Recipe,
+    gradient: Tensor,
+    weight: Tensor | None,
+    weight_scale: Tensor | None,
+    x_codes: Tensor | None,
+    x_scale: Tensor | None,
+    x_gradient: Tensor | None,
+    weight_gradient: Tensor | None,
+    bias_gradient: Tensor | None,
+) -> None: ...
+def predict_linear_speedup(
+    recipe: Recipe, tokens: int, in_features: int, out_features: int, /
+) -> float: ...

@@ -1,0 +1,26 @@
+"""How tensors are laid out for the core."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_ROW_ALIGNMENT = 16
+
+
+def empty_codes(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Row-major FP8 whose rows are aligned, so that a product reads it in place."""
+    strides = [1, (shape[-1] + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT]
+    for length in shape[-2:0:-1]:
+        strides.append(strides[-1] * length)
+    return like.new_empty_strided(shape, strides[::-1], dtype=dtype)
+
+
+def as_stack(x: Tensor) -> Tensor:
+    """`x` with at most one leading dimension. Copies only if they aren't evenly spaced."""
+    return x if x.dim() <= 3 else x.flatten(0, -3)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """`x` with evenly spaced rows. Copies only if they aren't."""
+    return x if x.dim() <= 2 or x.is_contiguous() else x.flatten(0, -2)

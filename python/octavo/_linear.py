@@ -1,0 +1,82 @@
+"""The FP8 linear function, with autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _linear_passes
+from octavo._checks import FLOAT_DTYPES, check_bias, check_tensor
+from octavo._recipe import check_recipe
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype
+    ) -> Tensor:
+        y, x_codes, x_scale, weight_scale = _linear_passes.forward(x, weight, bias, recipe, dtype)
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        ctx.save_for_backward(
+            *((weight, weight_scale) if needs_x else (None, None)),
+            *((x_codes, x_scale) if needs_weight else (None, None)),
+        )
+        ctx.dtypes = x.dtype, weight.dtype, bias.dtype if bias is not None and needs_bias else None
+        ctx.recipe = recipe
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # once_differentiable would let a gradient penalty lose this layer's share in silence.
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError(
+                "octavo.linear: backward was called with create_graph=True, but an FP8 layer has "
+                "no second derivative; leave this layer unconverted"
+            )
+        weight, weight_scale, x_codes, x_scale = ctx.saved_tensors
+        x_dtype, weight_dtype, bias_dtype = ctx.dtypes
+        gradients = _linear_passes.backward(
+            gradient,
+            weight,
+            x_codes,
+            x_dtype,
+            weight_dtype,
+            bias_dtype,
+            weight_scale,
+            x_scale,
+            ctx.recipe,
+        )
+        return *gradients, None, None
+
+
+def _output_dtype(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
+    if kind is not None and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return x.dtype
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: str = "rowwise"
+) -> Tensor:
+    """`torch.nn.functional.linear`, with the products of both passes in FP8.
+
+    The output has the dtype of `x`, or autocast's. Each gradient has the dtype of its tensor.
+
+    Args:
+        x: [..., in_features], in float32, float16 or bfloat16.
+        weight: [out_features, in_features], in any of those.
+        bias: [out_features], in any of those.
+        recipe: "rowwise" or "tensorwise".
+    """
+    check_recipe("linear", recipe)
+    check_tensor("linear", "x", x, FLOAT_DTYPES)
+    check_tensor("linear", "weight", weight, FLOAT_DTYPES)
+    if x.dim() == 0 or weight.dim() != 2 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"octavo.linear: x is {list(x.shape)} and weight is {list(weight.shape)}, but they "
+            "must be [..., in_features] and [out_features, in_features]"
+        )
+    check_bias("linear", bias, weight.shape[0])
+    y: Tensor = _Linear.apply(x, weight, bias, recipe, _output_dtype(x))
+    return y

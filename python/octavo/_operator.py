@@ -1,0 +1,57 @@
+"""Makes a call of the core a PyTorch operator, and skips the dispatcher where nothing needs it."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_LIBRARY = torch.library.Library("octavo", "DEF")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
+    """Whether something is tracing the call, or a tensor's memory doesn't hold its values."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    for argument in arguments:
+        if type(argument) in _PLAIN_TYPES:
+            if argument.is_meta or argument.is_neg():
+                return True
+        elif isinstance(argument, torch.Tensor):
+            return True
+    return False
+
+
+def operator(
+    schema: str, outputs: Callable[..., Any]
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Registers a function under `schema`. `outputs` takes its arguments and only allocates."""
+    name = schema.partition("(")[0]
+
+    def outputs_on_one_device(*arguments: Any) -> Any:
+        devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
+        # One meta tensor brings a call here, which would hand back memory that nothing wrote.
+        if len(devices) > 1:
+            places = " and ".join(sorted(map(str, devices)))
+            raise ValueError(f"octavo.{name}: the tensors are on {places}; move them to one device")
+        return outputs(*arguments)
+
+    def register(function: Callable[..., Any]) -> Callable[Arguments, Result]:
+        _LIBRARY.define(schema)
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        # Gradients are the business of the autograd functions that call these operators.
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"octavo::{name}", outputs_on_one_device, lib=_LIBRARY)
+        dispatched = getattr(torch.ops.octavo, name).default
+
+        def call(*arguments: Any) -> Any:
+            return (dispatched if _needs_dispatcher(arguments) else function)(*arguments)
+
+        return cast("Callable[Arguments, Result]", call)
+
+    return register
