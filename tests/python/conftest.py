@@ -1,0 +1,67 @@
+"""Devices, and the settings that make every run of the suite the same."""
+
+import functools
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+from octavo import _core
+
+# The plain PyTorch emulation that the examples use is also the tests' reference.
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+
+hypothesis.settings.register_profile(
+    "octavo",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    # No fixture here holds anything that one example could spoil for the next.
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.too_slow,
+    ],
+)
+hypothesis.settings.load_profile("octavo")
+
+
+@functools.cache
+def _why_no_gpu():
+    if not torch.cuda.is_available():
+        return "needs a Hopper GPU, and PyTorch finds no GPU"
+    if torch.cuda.get_device_capability() != (9, 0):
+        return f"needs a Hopper GPU, but this is a {torch.cuda.get_device_name()}"
+    if not _core.built_with_cuda():
+        return "needs Octavo's CUDA kernels, but this build is CPU-only"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    """A test draws the same numbers whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Fills every new tensor, workspaces and padding included, with NaN.
+
+    An allocator hands back memory that may still hold the right answer, which would hide an element
+    that a kernel never wrote. The filling is a side effect of PyTorch's deterministic mode.
+    """
+    # The public switch also imports the compiler stack, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
