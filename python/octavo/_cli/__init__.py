@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import octavo
+from octavo._cli.train import train
 
 app = typer.Typer(
     help=octavo.__doc__,
@@ -14,6 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+app.command()(train)
 
 
 def _print_version(wanted: bool) -> None:

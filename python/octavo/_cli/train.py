@@ -1,0 +1,145 @@
+"""`octavo train`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+import octavo
+from octavo._checks import one_of
+from octavo._cli.devices import choose_device, device_name
+from octavo._cli.terminal import console, fail, note, print_json
+from octavo._recipe import RECIPES
+from octavo._train import memory, run
+from octavo._train.comparison import Comparison
+from octavo._train.corpus import Corpus
+from octavo._train.error import TrainingError
+from octavo._train.settings import DEFAULTS, Settings
+from octavo._train.text import Text, read_text
+
+
+def _size_option(name: str, meaning: str) -> object:
+    gpu, cpu = (getattr(DEFAULTS[kind], name) for kind in ("cuda", "cpu"))
+    return typer.Option(min=1, metavar="N", help=f"{meaning}: {gpu} on a GPU, {cpu} on a CPU.")
+
+
+def _announce(settings: Settings, text: Text, device: torch.device) -> None:
+    files = f"{text.files:,} files in " if text.files > 1 else ""
+    note(f"Text:   {len(text.content):,} bytes from {files}{text.source}{text.describe_skipped()}")
+    note(
+        f"Model:  width {settings.width}, depth {settings.layers}, "
+        f"{settings.parameters:,} parameters, recipe {settings.recipe}"
+    )
+    note(f"Steps:  {settings.steps:,} of {settings.batch} x {settings.context} bytes")
+    caveat = "; FP8 is emulated, so speeds say nothing of a GPU's" if device.type == "cpu" else ""
+    note(f"Device: {device_name(device)}{caveat}")
+
+
+def _train_with_bar(corpus: Corpus, settings: Settings, precision: run.Precision) -> run.Run:
+    errors = console(stderr=True)
+    with Progress(
+        precision,
+        BarColumn(),
+        MofNCompleteColumn(),
+        "{task.description}",
+        TimeRemainingColumn(),
+        console=errors,
+        disable=not errors.is_interactive,
+        transient=True,
+        # Drawing takes the interpreter from the loop that is being timed.
+        refresh_per_second=2,
+    ) as bar:
+        task = bar.add_task("", total=settings.steps)
+
+        def show(step: int, loss: float) -> None:
+            bar.update(task, completed=step, description=f"loss {loss:.3f}")
+
+        return run.train(corpus, settings, precision, show)
+
+
+def _describe(settings: Settings, text: Text, corpus: Corpus) -> dict[str, object]:
+    device = corpus.training.device
+    return {
+        "versions": {"octavo": octavo.__version__, "torch": torch.__version__},
+        "device": str(device),
+        "device_name": device_name(device),
+        "emulated": device.type == "cpu",
+        "settings": {
+            "width": settings.width,
+            "layers": settings.layers,
+            "steps": settings.steps,
+            "batch": settings.batch,
+            "context": settings.context,
+            "seed": settings.seed,
+            "recipe": settings.recipe,
+            "parameters": settings.parameters,
+            "learning_rate": settings.peak_learning_rate,
+            "untimed_steps": run.untimed_steps(settings),
+        },
+        "data": {
+            "path": str(text.source),
+            "files": text.files,
+            "skipped": text.skipped,
+            "bytes": len(text.content),
+            "validation_tokens": corpus.validation_tokens,
+        },
+    }
+
+
+def train(
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="A text file or a folder. Without it, the source of Python's standard library.",
+        ),
+    ] = None,
+    steps: Annotated[int | None, _size_option("steps", "Training steps")] = None,
+    width: Annotated[int | None, _size_option("width", "The model's width")] = None,
+    layers: Annotated[int | None, _size_option("layers", "The model's depth")] = None,
+    batch: Annotated[int | None, _size_option("batch", "Sequences in a step")] = None,
+    context: Annotated[int | None, _size_option("context", "Bytes in a sequence")] = None,
+    seed: Annotated[
+        int,
+        typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the weights and the batches."),
+    ] = 0,
+    recipe: Annotated[
+        str, typer.Option(metavar="NAME", help=f"The FP8 recipe: {' or '.join(RECIPES)}.")
+    ] = "rowwise",
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="cpu, cuda or cuda:N. Without it, a Hopper GPU if there is one."
+        ),
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Train a language model in bf16 and in FP8, and compare the two."""
+    if recipe not in RECIPES:
+        fail("train", f"--recipe is '{recipe}', but must be {one_of(tuple(RECIPES))}")
+    # As a Path, an unset shell variable would stand for the current folder.
+    if data == "":
+        fail("train", "--data is empty, but must name a text file or a folder")
+    sizes = {"steps": steps, "width": width, "layers": layers, "batch": batch, "context": context}
+    given = {name: size for name, size in sizes.items() if size is not None}
+    try:
+        text = read_text(None if data is None else Path(data))
+        place = choose_device("train", device)
+        settings = replace(DEFAULTS[place.type], seed=seed, recipe=recipe, **given)
+        with memory.explaining_exhaustion(place):
+            corpus = Corpus(text, settings, place)
+            memory.check_fits(settings, place)
+            _announce(settings, text, place)
+            comparison = Comparison(
+                bf16=_train_with_bar(corpus, settings, "bf16"),
+                fp8=_train_with_bar(corpus, settings, "FP8"),
+            )
+    except TrainingError as error:
+        fail("train", str(error))
+    if json:
+        print_json(_describe(settings, text, corpus) | comparison.as_json())
+    else:
+        console().print("", comparison)

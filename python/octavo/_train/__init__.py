@@ -1,0 +1,1 @@
+"""Trains one language model in bf16 and in FP8, for `octavo train`."""

@@ -1,0 +1,94 @@
+"""Refuses a model that won't fit. On a CPU, the kernel would kill the process without a word."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from octavo._train.error import TrainingError
+from octavo._train.settings import VOCABULARY, Settings
+
+_REMEDY = "lower --width, --layers, --batch or --context"
+# How PyTorch's CPU allocator, the CUDA runtime and cuBLAS say it, each in a plain RuntimeError.
+_ALLOCATION_FAILURE = re.compile("can't allocate memory|bad_alloc|out of memory|ALLOC_FAILED")
+# Modules, tensors and autograd's nodes, which outweigh the numbers in a very narrow model.
+_LAYER_OBJECT_BYTES = 2**17
+
+
+def needed_bytes(settings: Settings) -> int:
+    """An estimate of the bf16 run's peak, which FP8's stays under."""
+    width, attention, hidden = settings.width, settings.attention_width, settings.hidden_width
+    # For a token in a layer: two norms' float32 inputs and bf16 outputs, and four bf16 tensors
+    # each for attention and the MLP.
+    saved = settings.layers * (12 * width + 8 * attention + 8 * hidden)
+    # The last norm, the logits, and the gradients in flight in one layer.
+    passing = 16 * width + 16 * VOCABULARY + 4 * hidden
+    # A parameter has two moments. Its bf16 copy and the activations give way to its gradient.
+    after_forward = 14 * settings.parameters + settings.step_tokens * saved
+    after_backward = 16 * settings.parameters + 2 * width * hidden
+    return (
+        max(after_forward, after_backward)
+        + settings.step_tokens * passing
+        + settings.layers * _LAYER_OBJECT_BYTES
+    )
+
+
+def _statistic(file: Path, name: str) -> int:
+    """The number after `name` in one of the kernel's tables."""
+    words = file.read_text().split()
+    return int(words[words.index(name) + 1])
+
+
+def _control_group_room(root: Path) -> Iterator[int]:
+    """What is left under each limit on this process, such as a container's or a batch job's."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            mount, limit, used = "sys/fs/cgroup", "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            mount, limit, used = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (root / mount / level for level in (own, *own.parents)):
+            # A level may be hidden from a container, or have "max" for a limit.
+            with suppress(OSError, ValueError):
+                yield int((folder / limit).read_text()) - _statistic(folder / "memory.stat", used)
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    room = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError, ValueError):
+        room.append(1024 * _statistic(root / "proc/meminfo", "MemAvailable:"))
+        room.extend(_control_group_room(root))
+    return min(room)
+
+
+def _free_gpu_bytes(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def check_fits(settings: Settings, device: torch.device) -> None:
+    needed = needed_bytes(settings)
+    free = _free_gpu_bytes(device) if device.type == "cuda" else free_host_bytes()
+    if needed > free:
+        raise TrainingError(
+            f"the model needs about {needed / 2**30:,.1f} GiB of memory, but {device} has "
+            f"{free / 2**30:,.1f} GiB free; {_REMEDY}"
+        )
+
+
+@contextmanager
+def explaining_exhaustion(device: torch.device) -> Iterator[None]:
+    """Turns an allocator's failure into a `TrainingError`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not is_typed and not _ALLOCATION_FAILURE.search(str(error)):
+            raise
+        raise TrainingError(f"{device} ran out of memory; {_REMEDY}") from error

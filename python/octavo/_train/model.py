@@ -1,0 +1,104 @@
+"""A Llama-style language model over bytes, in plain PyTorch, to be run under bf16 autocast."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from octavo._train.rotary import rotate, rotation_table
+from octavo._train.settings import VOCABULARY, Settings
+
+
+class _Norm(nn.RMSNorm):
+    """Casts its output once, where autocast would cast it for each layer that reads it."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).bfloat16()
+
+
+class _Attention(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.head_width = settings.head_width
+        self.q_proj = nn.Linear(settings.width, settings.attention_width, bias=False)
+        self.k_proj = nn.Linear(settings.width, settings.attention_width, bias=False)
+        self.v_proj = nn.Linear(settings.width, settings.attention_width, bias=False)
+        self.o_proj = nn.Linear(settings.attention_width, settings.width, bias=False)
+
+    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
+        heads = (-1, self.head_width)
+        q = rotate(self.q_proj(x).unflatten(-1, heads), rotations)
+        k = rotate(self.k_proj(x).unflatten(-1, heads), rotations)
+        v = self.v_proj(x).unflatten(-1, heads)
+        mixed = functional.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True
+        )
+        y: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return y
+
+
+class _SwiGLU(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(settings.width, settings.hidden_width, bias=False)
+        self.up_proj = nn.Linear(settings.width, settings.hidden_width, bias=False)
+        self.down_proj = nn.Linear(settings.hidden_width, settings.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return y
+
+
+class _Layer(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.attention_norm = _Norm(settings.width)
+        self.attention = _Attention(settings)
+        self.mlp_norm = _Norm(settings.width)
+        self.mlp = _SwiGLU(settings)
+
+    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rotations)
+        y: Tensor = x + self.mlp(self.mlp_norm(x))
+        return y
+
+
+class LanguageModel(nn.Module):
+    """Takes [batch, context] bytes to the logits of each next byte.
+
+    Parameters and the residual stream are float32. The initial weights follow from the seed.
+    """
+
+    rotations: Tensor
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        super().__init__()
+        with device:
+            self.embedding = nn.Embedding(VOCABULARY, settings.width)
+            self.layers = nn.ModuleList(_Layer(settings) for _ in range(settings.layers))
+            self.norm = _Norm(settings.width)
+            self.lm_head = nn.Linear(settings.width, VOCABULARY, bias=False)
+        rotations = rotation_table(settings.context, settings.head_width)
+        self.register_buffer("rotations", rotations.to(device, torch.bfloat16), persistent=False)
+        self._draw_weights(settings, torch.Generator(device).manual_seed(settings.seed))
+
+    def _draw_weights(self, settings: Settings, generator: torch.Generator) -> None:
+        # An embedding of unit size isn't drowned by the layers' first updates.
+        nn.init.normal_(self.embedding.weight, generator=generator)
+        # What all the branches add to the residual stream is the same at every depth.
+        branch_std = settings.weight_std / math.sqrt(2 * settings.layers)
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear):
+                std = branch_std if name.endswith(("o_proj", "down_proj")) else settings.weight_std
+                nn.init.normal_(module.weight, std=std, generator=generator)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        for layer in self.layers:
+            x = layer(x, self.rotations)
+        logits: Tensor = self.lm_head(self.norm(x))
+        return logits

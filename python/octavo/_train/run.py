@@ -1,0 +1,131 @@
+"""One training run, in bf16 or in FP8, and what is measured of it."""
+
+import gc
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import octavo
+from octavo._train.corpus import Corpus
+from octavo._train.error import TrainingError
+from octavo._train.model import LanguageModel
+from octavo._train.settings import Settings
+
+Precision = Literal["bf16", "FP8"]
+OnProgress = Callable[[int, float], None]
+"""Is told how many steps are done, and the last one's loss."""
+
+_MOST_GRADIENT_NORM = 1.0
+_MOST_UNTIMED_STEPS = 10
+# Reading a loss makes the host wait for the GPU, which then waits for the host.
+_GPU_STEPS_BETWEEN_READS = 10
+
+
+@dataclass(frozen=True)
+class Run:
+    validation_loss: float
+    tokens_per_second: float
+    peak_memory_bytes: int | None
+    """None on a CPU, where PyTorch keeps no count and a process's peak can't tell runs apart."""
+    training_losses: list[float]
+
+
+def untimed_steps(settings: Settings) -> int:
+    """The first steps load kernels and fill the allocator's cache."""
+    return min(_MOST_UNTIMED_STEPS, settings.steps // 2)
+
+
+def build_model(settings: Settings, precision: Precision, device: torch.device) -> LanguageModel:
+    model = LanguageModel(settings, device)
+    return octavo.convert(model, settings.recipe, force=True) if precision == "FP8" else model
+
+
+def _build_optimizer(model: LanguageModel) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+
+def _loss(model: LanguageModel, windows: Tensor) -> Tensor:
+    with torch.autocast(windows.device.type, torch.bfloat16):
+        logits = model(windows[:, :-1])
+    return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+
+
+def _take_step(
+    model: LanguageModel, optimizer: torch.optim.Optimizer, windows: Tensor, learning_rate: float
+) -> Tensor:
+    loss = _loss(model, windows)
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), _MOST_GRADIENT_NORM, foreach=True)
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def _finite(loss: float, what: str) -> float:
+    if not math.isfinite(loss):
+        raise TrainingError(f"the {what} is {loss}; try another --seed or a larger --batch")
+    return loss
+
+
+def _fit(
+    model: LanguageModel,
+    corpus: Corpus,
+    settings: Settings,
+    precision: Precision,
+    on_progress: OnProgress,
+) -> tuple[list[float], float]:
+    """Returns each step's loss, and the tokens a second."""
+    optimizer = _build_optimizer(model)
+    untimed = untimed_steps(settings)
+    between_reads = _GPU_STEPS_BETWEEN_READS if corpus.training.is_cuda else 1
+    losses: list[float] = []
+    unread: list[Tensor] = []
+    started = time.perf_counter()
+    for step, windows in enumerate(corpus.training_batches(), start=1):
+        unread.append(_take_step(model, optimizer, windows, settings.learning_rate(step)))
+        # A read waits for all the work so far, so the clock starts and stops just after one.
+        if step % between_reads == 0 or step in (untimed, settings.steps):
+            for loss in torch.stack(unread).tolist():
+                losses.append(_finite(loss, f"{precision} loss at step {len(losses) + 1}"))
+            unread.clear()
+            on_progress(step, losses[-1])
+        if step == untimed:
+            started = time.perf_counter()
+    seconds = time.perf_counter() - started
+    return losses, (settings.steps - untimed) * settings.step_tokens / seconds
+
+
+@torch.no_grad()
+def _validation_loss(model: LanguageModel, corpus: Corpus) -> float:
+    sums = [_loss(model, windows) * len(windows) for windows in corpus.validation_batches()]
+    return torch.stack(sums).sum().item() / len(corpus.validation)
+
+
+def train(corpus: Corpus, settings: Settings, precision: Precision, on_progress: OnProgress) -> Run:
+    """Trains a new model on the corpus's device. Nothing of an earlier run counts towards it."""
+    device = corpus.training.device
+    on_gpu = device.type == "cuda"
+    gc.collect()
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    model = build_model(settings, precision, device)
+    losses, tokens_per_second = _fit(model, corpus, settings, precision, on_progress)
+    return Run(
+        validation_loss=_finite(_validation_loss(model, corpus), f"{precision} validation loss"),
+        tokens_per_second=tokens_per_second,
+        peak_memory_bytes=torch.cuda.max_memory_allocated(device) if on_gpu else None,
+        training_losses=losses,
+    )

@@ -1,0 +1,78 @@
+"""What a comparison trains, and what follows from that."""
+
+import math
+from dataclasses import dataclass
+
+VOCABULARY = 256
+
+# The learning rate and the initial weights are stated for this width, and scaled to any other.
+_BASE_WIDTH = 512
+_BASE_LEARNING_RATE = 1e-3
+_BASE_WEIGHT_STD = 0.02
+
+_MOST_LEARNING_RATE = 8e-3
+_WARM_UP_SHARE = 0.1
+_FINAL_RATE_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    width: int
+    layers: int
+    steps: int
+    batch: int
+    context: int
+    most_validation_tokens: int
+    seed: int = 0
+    recipe: str = "rowwise"
+
+    @property
+    def head_width(self) -> int:
+        return 128 if self.width >= 2048 else 64 if self.width >= 256 else 32
+
+    @property
+    def attention_width(self) -> int:
+        """The width rounded up to whole heads, so that fused attention serves any width."""
+        return self.width + -self.width % self.head_width
+
+    @property
+    def hidden_width(self) -> int:
+        return self.width * 7 // 2
+
+    @property
+    def parameters(self) -> int:
+        layer = 4 * self.attention_width + 3 * self.hidden_width + 2
+        return self.width * (self.layers * layer + 2 * VOCABULARY + 1)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch * self.context
+
+    @property
+    def weight_std(self) -> float:
+        """Gives a layer's output the same size at every width."""
+        return _BASE_WEIGHT_STD * math.sqrt(_BASE_WIDTH / self.width)
+
+    @property
+    def peak_learning_rate(self) -> float:
+        """Adam moves each weight by about this much, and so an output by this times the width."""
+        return min(_BASE_LEARNING_RATE * _BASE_WIDTH / self.width, _MOST_LEARNING_RATE)
+
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up, then a cosine decay. Steps count from 1."""
+        warm_up = math.ceil(_WARM_UP_SHARE * self.steps)
+        if step <= warm_up:
+            return self.peak_learning_rate * step / warm_up
+        cosine = (1 + math.cos(math.pi * (step - warm_up) / (self.steps - warm_up))) / 2
+        return self.peak_learning_rate * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * cosine)
+
+
+DEFAULTS = {
+    "cuda": Settings(
+        width=4096, layers=4, steps=200, batch=32, context=512, most_validation_tokens=2**18
+    ),
+    # Without bf16 instructions, PyTorch multiplies bf16 at a few GFLOP/s a core.
+    "cpu": Settings(
+        width=64, layers=2, steps=100, batch=6, context=64, most_validation_tokens=2**13
+    ),
+}
