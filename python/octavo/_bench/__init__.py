@@ -1,0 +1,1 @@
+"""`octavo bench`: checks Octavo and its peers, then times them side by side."""

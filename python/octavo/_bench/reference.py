@@ -1,0 +1,57 @@
+"""Checks a matrix product against float32."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from octavo._bench.suite import WrongResultError
+
+# Odd and under 64, so that the sample meets every tile of a kernel, each time in another row.
+_ROW_STEP = 61
+_LAST_ROWS = 128
+# Chance takes the root mean square of n errors this far over its expectation, times 1 / sqrt(n).
+_DEVIATIONS = 6
+
+
+def _sample_rows(count: int, device: torch.device) -> Tensor:
+    tail = max(count - _LAST_ROWS, 0)
+    return torch.tensor([*range(0, tail, _ROW_STEP), *range(tail, count)], device=device)
+
+
+@torch.no_grad()
+def check_product(name: str, result: Tensor, a: Tensor, b: Tensor, floor_db: float) -> float:
+    """The signal to noise in dB of `result` as `a @ b`, for operands of random signs.
+
+    Rounding gives each term of a sum an error of its own, so an element's noise is in proportion to
+    the root of its terms' squares. `floor_db` limits that proportion. Both the whole and each
+    element are held to it, by comparisons that a NaN fails.
+    """
+    wanted = [a.shape[0], b.shape[1]]
+    if list(result.shape) != wanted:
+        raise WrongResultError(f"{name} has the shape {list(result.shape)}, but must be {wanted}")
+    if not result.isfinite().all():
+        raise WrongResultError(f"{name} is not finite")
+
+    rows = _sample_rows(a.shape[0], a.device)
+    result, a, b = result[rows].float(), a[rows].float(), b.float()
+    expected = a @ b
+    error = result - expected
+    noise = (a.square() @ b.square()).sqrt() * 10 ** (-floor_db / 20)
+
+    # Terms far below the typical one underflow, and so have no relative precision.
+    outliers = ~(error.abs() < (1 + _DEVIATIONS) * noise.maximum(noise.mean()))
+    if outliers.any():
+        row, column = outliers.nonzero()[0].tolist()
+        raise WrongResultError(
+            f"{name}[{int(rows[row])}, {column}] is {result[row, column]:.6g}, "
+            f"but should be {expected[row, column]:.6g}"
+        )
+
+    # An exact result gets the reference's own precision, as JSON has no infinity.
+    decibels = -20 * math.log10(max(float(error.norm() / expected.norm()), 2**-24))
+    if not error.norm() < (1 + _DEVIATIONS / math.sqrt(error.numel())) * noise.norm():
+        raise WrongResultError(
+            f"{name} has {decibels:.1f} dB of signal to noise, but needs {floor_db:g}"
+        )
+    return decibels

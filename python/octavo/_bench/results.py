@@ -1,0 +1,47 @@
+"""What was measured, and the figures that follow from it."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from octavo._bench.suite import Case, Decibels, Unit
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: Sequence[float]
+    """For the case's work done once, from each round."""
+    signal_to_noise: Decibels
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        lower, _, upper = statistics.quantiles(self.seconds, method="inclusive")
+        return (upper - lower) / self.median
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    timings: dict[str, Timing]
+    left_out: dict[str, str]
+    """Why each peer without a timing has none."""
+
+    def rate(self, name: str, unit: Unit) -> float:
+        return self.case.work / self.timings[name].median / unit.work_per_second
+
+    def ratio(self, ours: str, peer: str) -> float | None:
+        """How many times as fast as the peer Octavo is, if the peer ran."""
+        if peer not in self.timings:
+            return None
+        return self.timings[peer].median / self.timings[ours].median
+
+
+def summarize(results: Sequence[Result], ours: str, peer: str) -> tuple[float, float] | None:
+    """The geometric mean and the worst of the ratios, over the cases in which the peer ran."""
+    ratios = [ratio for result in results if (ratio := result.ratio(ours, peer)) is not None]
+    return (statistics.geometric_mean(ratios), min(ratios)) if ratios else None

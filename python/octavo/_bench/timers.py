@@ -1,0 +1,101 @@
+"""The two ways to time: CUDA graph replay for kernels, the wall clock for layers."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+Outputs = tuple[Tensor, ...]
+Call = Callable[[], Outputs]
+
+# Long enough to hide the gap between two replays.
+_GRAPH_SECONDS = 2e-3
+# Inputs that this many sets can't push out of L2 are so small that the launch is what is timed.
+_MAX_INPUT_SETS = 256
+
+
+class Timer(Protocol):
+    """Runs a contender's calls in laps. Making one warms them up."""
+
+    calls_per_lap: int
+
+    def outputs(self) -> Outputs:
+        """What the first call gives, when it is run the way that it is timed."""
+
+    def seconds(self, laps: int) -> float:
+        """How long that many laps take together."""
+
+
+def input_sets(set_bytes: int, device: torch.device) -> int:
+    """How many sets of inputs to rotate over, so that none is in L2 when its turn comes again."""
+    if device.type != "cuda":
+        return 1
+    cache_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(math.ceil(2 * cache_bytes / set_bytes), _MAX_INPUT_SETS)
+
+
+class WallClock:
+    """A plain loop, in which the host's time counts wherever the device has to wait for it."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self.calls_per_lap = len(calls)
+        self._on_gpu = calls[0]()[0].is_cuda
+        self.seconds(1)
+
+    def outputs(self) -> Outputs:
+        return self._calls[0]()
+
+    def seconds(self, laps: int) -> float:
+        start = self._time_when_idle()
+        for _ in range(laps):
+            for call in self._calls:
+                call()
+        return self._time_when_idle() - start
+
+    def _time_when_idle(self) -> float:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+class GraphReplay:
+    """The device's time alone. A lap is one replay of a graph that holds every call."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        # The graph has only the addresses of the inputs. The calls keep them alive.
+        self._calls = calls
+        # cuBLAS sets up a workspace for each stream, so warm up on the one that will be captured.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            passes = math.ceil(_GRAPH_SECONDS / WallClock(calls).seconds(1))
+        self.calls_per_lap = passes * len(calls)
+
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=stream):
+            for _ in range(passes):
+                # Held for a whole pass, so that the outputs rotate through L2 as the inputs do.
+                outputs = [call() for call in calls]
+        self._outputs = outputs[0]
+        self._graph.replay()
+
+    def outputs(self) -> Outputs:
+        # A kernel that escaped the capture, or works only on the first replay, leaves the poison.
+        for output in self._outputs:
+            output.fill_(math.nan if output.is_floating_point() else 0xFF)
+        self._graph.replay()
+        return self._outputs
+
+    def seconds(self, laps: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(laps):
+            self._graph.replay()
+        end.record()
+        end.synchronize()
+        milliseconds: float = start.elapsed_time(end)
+        return milliseconds / 1e3
