@@ -1,0 +1,133 @@
+"""`matmul` beside `torch._scaled_mm` with the same scales and accumulation, and beside bf16."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from octavo import Quantized, matmul, quantize
+from octavo._bench.reference import check_product
+from octavo._bench.suite import TERAFLOPS, Case, Contender, Shape, Suite, Trial
+from octavo._bench.timers import Call, GraphReplay, input_sets
+from octavo._granularity import Granularity
+
+# Against the operands as they are stored, so only the sum and the bf16 result are rounded.
+_FLOOR_DB = 40
+_FAST_FLOOR_DB = 30
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    a: Granularity
+    b: Granularity
+    """Of b as it is stored, [N, K]."""
+    fast_accumulation: bool = False
+
+
+_SCALINGS = {
+    "row": _Scaling("row", "row"),
+    "row fast": _Scaling("row", "row", fast_accumulation=True),
+    "tensor": _Scaling("tensor", "tensor"),
+    "blocks": _Scaling((1, 128), (128, 128)),
+}
+
+
+def _octavo_call(a: Quantized, b: Quantized, fast: bool) -> Call:
+    return lambda: (matmul(a, b, fast_accumulation=fast),)
+
+
+def _torch_call(a: Quantized, b: Quantized, fast: bool) -> Call:
+    # PyTorch's own refusal is an internal assertion, which asks for a bug report.
+    if a.data.is_cpu and a.granularity != "tensor":
+        raise ValueError("on the CPU, PyTorch takes only tensor scales")
+    # PyTorch lets other counts through, and cuBLASLt then reads the wrong scales.
+    if b.granularity == (128, 128) and b.scale.shape[0] % 4 != 0:
+        raise ValueError("cuBLASLt needs a multiple of four blocks along K")
+    # On Hopper every matrix of scales has to be column-major.
+    a_scale, b_scale = (q.scale.t().contiguous().t() for q in (a, b))
+    product = partial(torch._scaled_mm, a.data, b.data, a_scale, b_scale)
+    return lambda: (product(out_dtype=torch.bfloat16, use_fast_accum=fast),)
+
+
+def _bf16_call(a: Tensor, b: Tensor) -> Call:
+    return lambda: (torch.mm(a, b),)
+
+
+def _real_values(q: Quantized) -> Tensor:
+    """`q.dequantize()` in plain PyTorch, so that the reference rests on no kernel of Octavo's."""
+    scale = q.scale
+    if isinstance(q.granularity, tuple):
+        for axis, block in enumerate(q.granularity):
+            scale = scale.repeat_interleave(block, axis).narrow(axis, 0, q.shape[axis])
+    return q.data.float() * scale
+
+
+def _draw(shape: Shape, device: torch.device, stored_bytes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Sets of operands, [M, K] and [N, K], that will take `stored_bytes` an element."""
+    m, n, k = shape
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    for _ in range(input_sets((m + n) * k * stored_bytes, device)):
+        yield normal(m, k), normal(n, k)
+
+
+def _fp8_trial(
+    make_call: Callable[[Quantized, Quantized, bool], Call],
+    scaling: _Scaling,
+    shape: Shape,
+    device: torch.device,
+) -> Trial:
+    sets = [(quantize(a, scaling.a), quantize(b, scaling.b).mT) for a, b in _draw(shape, device, 1)]
+    a, b = sets[0]
+    floor_db = _FAST_FLOOR_DB if scaling.fast_accumulation else _FLOOR_DB
+    return Trial(
+        [make_call(*operands, scaling.fast_accumulation) for operands in sets],
+        lambda out: {"C": check_product("C", out[0], _real_values(a), _real_values(b), floor_db)},
+    )
+
+
+def _bf16_trial(shape: Shape, device: torch.device) -> Trial:
+    sets = [(a, b.mT) for a, b in _draw(shape, device, 2)]
+    return Trial(
+        [_bf16_call(*operands) for operands in sets],
+        lambda out: {"C": check_product("C", out[0], *sets[0], _FLOOR_DB)},
+    )
+
+
+def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
+    contenders = []
+    for name, scaling in _SCALINGS.items():
+        ours = partial(_fp8_trial, _octavo_call, scaling, shape, device)
+        theirs = partial(_fp8_trial, _torch_call, scaling, shape, device)
+        contenders.append(Contender(f"octavo {name}", ours))
+        contenders.append(Contender(f"torch {name}", theirs, peer=True))
+    contenders.append(Contender("bf16", partial(_bf16_trial, shape, device), peer=True))
+    yield Case(shape, 2 * math.prod(shape), contenders)
+
+
+SUITE = Suite(
+    name="gemm",
+    axes=("M", "N", "K"),
+    gpu_shapes=[
+        (16, 8192, 8192),
+        (128, 8192, 8192),
+        (1024, 1024, 1024),
+        (2048, 2048, 2048),
+        (4096, 4096, 4096),
+        (8192, 8192, 8192),
+        (16384, 14336, 4096),
+        (16384, 4096, 14336),
+        (4096, 14336, 16384),
+        (4096, 7168, 2048),
+    ],
+    cpu_shapes=[(16, 256, 512), (128, 128, 512)],
+    cases=_cases,
+    comparisons=[
+        *((f"octavo {name}", f"torch {name}") for name in _SCALINGS),
+        ("octavo row", "bf16"),
+    ],
+    unit=TERAFLOPS,
+    gpu_timer=GraphReplay,
+)

@@ -1,0 +1,95 @@
+"""A linear layer's forward and backward in eager mode, beside bf16 and torchao."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+
+import torch
+from torch.nn import Linear, Module
+
+from octavo import convert
+from octavo._bench.reference import check_product
+from octavo._bench.suite import TERAFLOPS, Case, Contender, Decibels, Shape, Suite, Trial
+from octavo._bench.timers import Outputs, WallClock
+
+# A model pays for one call of autograd, not for one a layer.
+_LAYERS = 4
+
+_BF16_FLOOR_DB = 40
+# Normal data has 28.5 dB in a product of two e4m3 operands, and 24.5 if one is e5m2.
+_RECIPE_FLOORS_DB = {"rowwise": 27, "tensorwise": 23}
+
+
+def _to_octavo(recipe: str, layer: Linear) -> Module:
+    return convert(layer, recipe, force=True)
+
+
+def _to_torchao(recipe: str, layer: Linear) -> Module:
+    float8 = import_module("torchao.float8")
+    config = replace(
+        float8.Float8LinearConfig.from_recipe_name(recipe), emulate=layer.weight.is_cpu
+    )
+    converted: Module = float8.convert_to_float8_training(layer, config=config)
+    return converted
+
+
+def _trial(
+    adapt: Callable[[Linear], Module], floor_db: float, shape: Shape, device: torch.device
+) -> Trial:
+    """Layers side by side, each with tensors of its own.
+
+    Unlike layers in a row, they all have the given shape, and autograd has no gradients to add up.
+    """
+    tokens, in_features, out_features = shape
+    new_layer = partial(Linear, bias=False, dtype=torch.bfloat16, device=device)
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    layers = [adapt(new_layer(in_features, out_features)) for _ in range(_LAYERS)]
+    weights = [layer.get_parameter("weight") for layer in layers]
+    for weight in weights:
+        torch.nn.init.normal_(weight, std=in_features**-0.5)
+    inputs = [normal(tokens, in_features, requires_grad=True) for _ in layers]
+    incoming = [normal(tokens, out_features) for _ in layers]
+
+    def step() -> Outputs:
+        outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+        gradients = torch.autograd.grad(outputs, [*inputs, *weights], incoming)
+        return outputs[0], gradients[0], gradients[_LAYERS]
+
+    def check(outputs: Outputs) -> Decibels:
+        x, w, g = inputs[0], weights[0], incoming[0]
+        products = {"Y": (x, w.mT), "dX": (g, w), "dW": (g.mT, x)}
+        return {
+            name: check_product(name, result, a, b, floor_db)
+            for (name, (a, b)), result in zip(products.items(), outputs, strict=True)
+        }
+
+    return Trial([step], check, copies=_LAYERS)
+
+
+def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
+    contenders = []
+    for recipe, floor_db in _RECIPE_FLOORS_DB.items():
+        ours = partial(_trial, partial(_to_octavo, recipe), floor_db, shape, device)
+        theirs = partial(_trial, partial(_to_torchao, recipe), floor_db, shape, device)
+        contenders.append(Contender(f"octavo {recipe}", ours))
+        contenders.append(Contender(f"torchao {recipe}", theirs, peer=True))
+    plain = partial(_trial, lambda layer: layer, _BF16_FLOOR_DB, shape, device)
+    contenders.append(Contender("bf16", plain, peer=True))
+    yield Case(shape, 3 * 2 * math.prod(shape), contenders)
+
+
+SUITE = Suite(
+    name="linear",
+    axes=("tokens", "in", "out"),
+    gpu_shapes=[(4096, 4096, 4096), (16384, 2048, 2048), (8192, 8192, 8192), (16384, 4096, 14336)],
+    cpu_shapes=[(64, 128, 128), (128, 64, 256)],
+    cases=_cases,
+    comparisons=[
+        *((f"octavo {recipe}", "bf16") for recipe in _RECIPE_FLOORS_DB),
+        *((f"octavo {recipe}", f"torchao {recipe}") for recipe in _RECIPE_FLOORS_DB),
+    ],
+    unit=TERAFLOPS,
+    gpu_timer=WallClock,
+)
