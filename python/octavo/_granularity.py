@@ -22,13 +22,15 @@ IN_CORE = dict(_core.Granularity.__members__)
 
 def name_of(operation: str, granularity: Granularity) -> str:
     """The name under which a granularity passes through an operator."""
-    key = tuple(granularity) if isinstance(granularity, list | tuple) else granularity
-    if not isinstance(key, str | tuple) or key not in _NAMES:
-        raise ValueError(
-            f"octavo.{operation}: granularity is {granularity!r}, "
-            f"but must be {one_of(tuple(_NAMES))}"
-        )
-    return _NAMES[key]
+    given = tuple(granularity) if isinstance(granularity, list | tuple) else granularity
+    if isinstance(given, str | tuple):
+        # A search, because what came may hold something that can't be hashed.
+        for known, name in _NAMES.items():
+            if given == known:
+                return name
+    raise ValueError(
+        f"octavo.{operation}: granularity is {granularity!r}, but must be {one_of(tuple(_NAMES))}"
+    )
 
 
 def transposed(granularity: Granularity) -> Granularity:
