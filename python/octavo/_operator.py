@@ -32,13 +32,16 @@ def operator(
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Registers a function under `schema`. `outputs` takes its arguments and only allocates."""
     name = schema.partition("(")[0]
+    operation = name.removesuffix("_forward").removesuffix("_backward")
 
     def outputs_on_one_device(*arguments: Any) -> Any:
         devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
         # One meta tensor brings a call here, which would hand back memory that nothing wrote.
         if len(devices) > 1:
             places = " and ".join(sorted(map(str, devices)))
-            raise ValueError(f"octavo.{name}: the tensors are on {places}; move them to one device")
+            raise ValueError(
+                f"octavo.{operation}: the tensors are on {places}; move them to one device"
+            )
         return outputs(*arguments)
 
     def register(function: Callable[..., Any]) -> Callable[Arguments, Result]:
