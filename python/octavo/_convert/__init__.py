@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from octavo import _core
-from octavo._convert import classes, selection
+from octavo._convert import classes, selection, shortcuts
 from octavo._recipe import RECIPES, check_recipe
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -80,6 +80,7 @@ def convert(
     # Only now, so that a filter that raises leaves the model as it was.
     for layer in chosen:
         classes.make_fp8(layer, recipe)
+    shortcuts.update(model)
     if not chosen:
         why = "; ".join(f"{count} {reason}" for reason, count in reasons.items())
         why = f"Of its linear layers: {why}." if why else "It has no linear layers."
@@ -99,4 +100,5 @@ def revert(model: Model) -> Model:
             )
     for _, layer in layers:
         classes.make_plain(layer)
+    shortcuts.update(model)
     return model
