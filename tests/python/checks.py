@@ -1,0 +1,107 @@
+"""Comparisons. A NaN that wasn't expected fails each, and a failure names its first element."""
+
+import math
+
+import emulation
+import torch
+
+_SAME_SIZED_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+_FLOAT32_ROUNDING = 2.0**-24
+_STEP_LENGTH = 128
+# Tensor cores add 32 products and the running sum at a time. Each of those 33 terms, and then the
+# result, is cut to 14 bits below the largest one's leading place.
+_TENSOR_CORE_STEP_ERROR = _STEP_LENGTH // 32 * (33 + 1) * 2.0**-13
+_NORM_WISE_ERROR = 2e-3
+# Among fewer sums than this, all may have cancelled, which leaves no norm to compare with.
+_LEAST_SUMS_FOR_NORM = 16
+
+
+def bits(tensor):
+    return tensor.detach().view(_SAME_SIZED_INTEGER[tensor.element_size()])
+
+
+def _assert_all(holds, actual, expected, name):
+    if holds.all():
+        return
+    first = tuple(map(int, torch.unravel_index(holds.flatten().byte().argmin(), holds.shape)))
+    raise AssertionError(
+        f"{name}: {int((~holds).sum())} elements of {list(holds.shape)} are wrong; the first, at "
+        f"{list(first)}, is {actual[first].item()!r} and should be {expected[first].item()!r}"
+    )
+
+
+def _beside(actual, expected, name):
+    assert actual.shape == expected.shape, f"{name} is {actual.shape}, not {expected.shape}"
+    return actual.detach().to(expected.device)
+
+
+def assert_same_bits(actual, expected, name="the result"):
+    """A NaN matches any NaN, except in FP8, where its code is fixed."""
+    assert actual.dtype == expected.dtype, f"{name} is {actual.dtype}, not {expected.dtype}"
+    actual = _beside(actual, expected, name)
+    same = bits(actual) == bits(expected)
+    if actual.element_size() > 1:
+        same |= actual.isnan() & expected.isnan()
+    _assert_all(same, actual, expected, name)
+
+
+def assert_equal(actual, expected, name="the result"):
+    """By value, so zeros of either sign match."""
+    actual = _beside(actual, expected, name)
+    _assert_all(actual == expected, actual, expected, name)
+
+
+def assert_same_cast(actual, expected, name="the cast"):
+    assert actual.granularity == expected.granularity, f"{name} is by {actual.granularity}"
+    assert_same_bits(actual.scale, expected.scale, f"the scale of {name}")
+    assert_same_bits(actual.data, expected.data, f"the data of {name}")
+
+
+def assert_within(actual, exact, bound, name="the result"):
+    actual = _beside(actual, exact, name).double()
+    _assert_all((actual - exact).abs() <= bound, actual, exact, name)
+
+
+def rounding_error(value, dtype):
+    """The most that rounding to nearest changes `value` by, subnormal results included."""
+    info = torch.finfo(dtype)
+    return value.abs().clamp(min=info.smallest_normal) * (info.eps / 2)
+
+
+def assert_product(actual, a, b, bias=None, name="the product"):
+    """Holds `actual` to `a @ b + bias`, given in float64, element by element and norm-wise.
+
+    The first bound is a worst case, and catches a stray element. The second is the one that Octavo
+    promises, and catches a small error that is everywhere.
+    """
+    exact, magnitudes = a @ b, a.abs() @ b.abs()
+    if bias is not None:
+        bias = bias.detach().to(exact)
+        exact, magnitudes = exact + bias, magnitudes + bias.abs()
+
+    step_error = _TENSOR_CORE_STEP_ERROR if actual.is_cuda else _STEP_LENGTH * _FLOAT32_ROUNDING
+    # One for each step's addition to the total, and a few for the scales and the bias.
+    roundings = math.ceil(a.shape[-1] / _STEP_LENGTH) + 6
+    sum_error = magnitudes * (step_error + roundings * _FLOAT32_ROUNDING)
+    bound = sum_error + rounding_error(exact.abs() + sum_error, actual.dtype)
+    assert_within(actual, exact, bound, name)
+
+    if exact.numel() >= _LEAST_SUMS_FOR_NORM:
+        error = (actual.detach().to(exact) - exact).norm()
+        allowed = _NORM_WISE_ERROR * exact.norm() + rounding_error(exact, actual.dtype).norm()
+        assert error <= allowed, f"{name} is off by {error / exact.norm():.2e} of its norm"
+
+
+def assert_product_of(actual, a, b, bias=None):
+    """`assert_product` for operands in FP8."""
+    assert_product(actual, emulation.real_values(a), emulation.real_values(b), bias)
+
+
+def assert_column_sums(actual, terms, name="the sums"):
+    """Allows for float32 additions in any order, and one rounding to the dtype of `actual`."""
+    terms = terms.double()
+    exact = terms.sum(0)
+    sum_error = len(terms) * _FLOAT32_ROUNDING * terms.abs().sum(0)
+    bound = sum_error + rounding_error(exact.abs() + sum_error, actual.dtype)
+    assert_within(actual, exact, bound, name)
