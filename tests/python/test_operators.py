@@ -1,0 +1,77 @@
+"""The registered operators tell PyTorch's tracers the truth about their outputs."""
+
+import math
+
+import octavo
+import torch
+from emulation import E4M3
+from passes import Inputs, run
+from samples import RECIPES, each, uneven
+from torch._subclasses import FakeTensorMode
+
+operators = torch.ops.octavo
+
+
+def assert_registered_well(operator, *arguments):
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # The schema's check looks for changed inputs with allclose, which doesn't take FP8.
+    if all(getattr(argument, "dtype", None) != E4M3 for argument in arguments):
+        checks.append("test_schema")
+    outcomes = torch.library.opcheck(operator, arguments, test_utils=checks, raise_exception=False)
+    assert set(outcomes.values()) == {"SUCCESS"}, outcomes
+
+
+@each("granularity", ["tensor", "row", "column", "row_tile", "column_tile", "block"])
+def test_quantize(granularity):
+    x = uneven(2, 131, 141)
+    assert_registered_well(operators.quantize, x, granularity, E4M3, False, None, math.inf)
+
+
+def test_dequantize():
+    a = octavo.quantize(uneven(17, 141), (1, 128))
+    assert_registered_well(operators.dequantize, a.data, a.scale, "row_tile", torch.bfloat16)
+
+
+def test_matmul():
+    a, b = octavo.quantize(uneven(2, 17, 141)), octavo.quantize(uneven(24, 141)).mT
+    scales = a.scale, "row", b.scale, "column"
+    assert_registered_well(
+        operators.matmul, a.data, b.data, torch.bfloat16, *scales, torch.randn(24), False
+    )
+
+
+@each("recipe", RECIPES)
+def test_linear_forward(recipe):
+    x, weight, bias, _ = Inputs.normal((3, 7), 40, 24)
+    assert_registered_well(operators.linear_forward, x, weight, bias, recipe, torch.float16)
+
+
+@each("recipe", RECIPES)
+def test_linear_backward(recipe):
+    x, weight, bias, gradient = Inputs.normal((3, 7), 40, 24)
+    _, x_codes, x_scale, weight_scale = operators.linear_forward(x, weight, bias, recipe, x.dtype)
+    dtypes = x.dtype, weight.dtype, torch.float32
+    assert_registered_well(
+        operators.linear_backward, gradient, weight, x_codes, *dtypes, weight_scale, x_scale, recipe
+    )
+
+
+def layouts(tensors):
+    return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+
+
+def every_output(inputs):
+    a, b = octavo.quantize(inputs.x, (1, 128)), octavo.quantize(inputs.weight)
+    return [*run(inputs), a.data, a.scale, a.dequantize(), octavo.matmul(a, b.mT)]
+
+
+def test_meta_tensors_get_the_layouts_of_real_ones():
+    inputs = Inputs.normal((3, 7), 141, 24)
+    assert layouts(every_output(inputs.to("meta"))) == layouts(every_output(inputs))
+
+
+def test_fake_tensors_get_the_layouts_of_real_ones():
+    inputs = Inputs.normal((3, 7), 141, 24)
+    with FakeTensorMode() as mode:
+        outputs = every_output(Inputs(*map(mode.from_tensor, inputs)))
+    assert layouts(outputs) == layouts(every_output(inputs))
