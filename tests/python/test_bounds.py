@@ -1,0 +1,58 @@
+"""Small ragged shapes for compute-sanitizer, with every tensor in an allocation of its exact size.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \\
+        python -m pytest -m gpu tests/python/test_bounds.py
+
+The caching allocator would put tensors inside large blocks, where a stray access goes unseen.
+References are computed on the CPU, which keeps the run short.
+"""
+
+import emulation
+import octavo
+import torch
+from checks import assert_product_of, assert_same_bits, assert_same_cast
+from passes import Inputs, assert_matches_emulation, run
+from samples import A_GRANULARITIES, B_GRANULARITIES, GRANULARITIES, RECIPES, each, on, uneven
+
+# K = 48 has aligned rows, so the product reads those operands in place, up to their last byte.
+SIZES = [(1, 1, 1), (17, 48, 144), (129, 131, 67)]
+
+
+@each("shape", [(1, 1), (17, 144), (2, 129, 131)])
+@each("dtype", [torch.float32, torch.bfloat16])
+@each("granularity", GRANULARITIES)
+def test_quantize_and_dequantize(device, granularity, dtype, shape):
+    x = uneven(*shape, dtype=dtype)
+    expected = emulation.quantize(x, granularity)
+    assert_same_cast(octavo.quantize(x.to(device), granularity), expected)
+    transposing = octavo.quantize(x.to(device).mT, granularity)
+    assert_same_cast(transposing, emulation.quantize(x.mT, granularity))
+    values = emulation.real_values(expected).float().to(dtype)
+    assert_same_bits(on(device, expected).dequantize(dtype), values)
+
+
+@each("m, k, n", SIZES)
+@each("b_granularity", B_GRANULARITIES)
+@each("a_granularity", A_GRANULARITIES)
+def test_matmul(device, a_granularity, b_granularity, m, k, n):
+    a = emulation.quantize(torch.randn(m, k), a_granularity)
+    b = emulation.quantize(torch.randn(k, n), b_granularity)
+    bias = torch.randn(n, dtype=torch.bfloat16)
+    for data, out_dtype in [(b.data, torch.float32), (b.data.mT.contiguous().mT, torch.bfloat16)]:
+        operands = on(device, a), on(device, b._replace(data=data))
+        actual = octavo.matmul(*operands, bias.to(device), out_dtype=out_dtype)
+        assert_product_of(actual, a, b, bias)
+
+
+def test_a_stack_with_more_tiles_than_the_gpu_has_multiprocessors(device):
+    a = emulation.quantize(torch.randn(140, 17, 144), (1, 128))
+    b = emulation.quantize(torch.randn(140, 144, 9), "column")
+    assert_product_of(octavo.matmul(on(device, a), on(device, b)), a, b)
+
+
+@each("m, k, n", SIZES)
+@each("dtype", [torch.float32, torch.bfloat16])
+@each("recipe", RECIPES)
+def test_linear(device, recipe, dtype, m, k, n):
+    inputs = Inputs.normal(m, k, n, dtype)
+    assert_matches_emulation(run(inputs.to(device), recipe), inputs, recipe)

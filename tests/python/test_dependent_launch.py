@@ -1,0 +1,92 @@
+"""A kernel may start before the one ahead of it ends, but may touch none of its data until then.
+
+The producer is Octavo's own product, because only a kernel that allows it is overtaken. With one
+row of tiles and a very long sum, it leaves the GPU nearly idle and writes at its very end.
+"""
+
+import octavo
+import pytest
+import torch
+from checks import bits
+from samples import each
+
+pytestmark = pytest.mark.gpu
+
+SIDE, DEPTH, REPEATS = 128, 2**18, 1000
+# A prime, so that memory which the allocator reuses in a short cycle holds another case's values.
+CASES = 7
+
+
+def quantize_by_rows(late, _ready):
+    return octavo.quantize(late).data
+
+
+def quantize_by_tiles(late, _ready):
+    return octavo.quantize(late.mT, (1, 128)).data
+
+
+def dequantize_with_late_scales(late, ready):
+    return octavo.Quantized(ready.data, late[:, :1], "row").dequantize()
+
+
+def matmul_with_late_scales_and_bias(late, ready):
+    a = octavo.Quantized(ready.data, late[:, :1], (1, 128))
+    b = octavo.Quantized(ready.data.mT, late[:1], "column")
+    return octavo.matmul(a, b, late[1])
+
+
+def matmul_with_late_codes(late, ready):
+    codes = late.view(ready.data.dtype)[:, :SIDE]
+    return octavo.matmul(octavo.Quantized(codes, ready.scale, "row"), ready.mT)
+
+
+def producer():
+    a, b = (octavo.quantize(torch.randn(SIDE, DEPTH, device="cuda")) for _ in range(2))
+    # Other scales change every element of the result.
+    cases = [octavo.Quantized(a.data, torch.rand_like(a.scale), "row") for _ in range(CASES)]
+    return lambda case: octavo.matmul(cases[case], b.mT, out_dtype=torch.float32)
+
+
+def assert_waits_for_its_producer(consume):
+    produce = producer()
+    expected = []
+    for case in range(CASES):
+        late = produce(case)
+        torch.cuda.synchronize()
+        expected.append(bits(consume(late)))
+    assert not torch.equal(expected[0], expected[1])
+
+    # Counted on the GPU, so that nothing makes the host wait.
+    wrong = torch.zeros_like(expected[0], dtype=torch.bool)
+    for repeat in range(REPEATS):
+        wrong |= bits(consume(produce(repeat % CASES))) != expected[repeat % CASES]
+    assert not wrong.any(), f"{wrong.sum()} elements were wrong at least once"
+
+
+@each(
+    "consume",
+    [
+        quantize_by_rows,
+        quantize_by_tiles,
+        dequantize_with_late_scales,
+        matmul_with_late_scales_and_bias,
+        matmul_with_late_codes,
+    ],
+)
+def test_an_operation(consume):
+    ready = octavo.quantize(torch.randn(SIDE, SIDE, device="cuda"))
+    assert_waits_for_its_producer(lambda late: consume(late, ready))
+
+
+@each("recipe", ["rowwise", "tensorwise"])
+def test_both_passes_of_linear(recipe):
+    x, weight = (torch.randn(SIDE, SIDE, device="cuda", requires_grad=True) for _ in range(2))
+    bias = torch.randn(SIDE, device="cuda", requires_grad=True)
+    y = octavo.linear(x, weight, bias, recipe=recipe)
+
+    def consume(late):
+        dx, dw, db = torch.autograd.grad(y, (x, weight, bias), late, retain_graph=True)
+        forward = octavo.linear(dx, dw, db, recipe=recipe)
+        return torch.cat([dx, dw, forward])
+
+    assert_waits_for_its_producer(consume)

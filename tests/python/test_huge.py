@@ -1,0 +1,87 @@
+"""Sizes at which a 32-bit offset or a grid dimension runs out. Everything stays on the GPU.
+
+A test takes up to 16 GB, so the cases are loops: parallel workers then can't run many at once.
+"""
+
+import emulation
+import octavo
+import pytest
+import torch
+from checks import assert_product_of, assert_same_cast, bits
+from passes import Inputs, Results, assert_matches_emulation, run
+from samples import GRANULARITIES, RECIPES, each, uneven
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_memory")]
+
+# The last 128 rows lie beyond element 2^31.
+ROWS, COLUMNS, TAIL = 2**19 + 128, 4096, 128
+
+
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    yield
+    torch.cuda.empty_cache()
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def with_the_largest_values_last(x):
+    """The last rows alone then get the scales that they get as a part of `x`."""
+    x[-1] = 8 + x[-1].abs()
+    return x
+
+
+def last_rows(quantized):
+    scale = quantized.scale
+    if quantized.granularity != "tensor":
+        scale = scale[-TAIL:] if len(scale) == ROWS else scale[-1:]
+    return octavo.Quantized(quantized.data[-TAIL:], scale, quantized.granularity)
+
+
+def test_quantize_and_dequantize_beyond_2_to_the_31_elements():
+    x = with_the_largest_values_last(normal(ROWS, COLUMNS))
+    for granularity in GRANULARITIES:
+        alone = octavo.quantize(x[-TAIL:].clone(), granularity)
+        whole = octavo.quantize(x, granularity)
+        assert_same_cast(last_rows(whole), alone, f"the cast by {granularity}")
+        assert torch.equal(whole.dequantize(x.dtype)[-TAIL:], alone.dequantize(x.dtype)), (
+            granularity
+        )
+        whole = octavo.quantize(x.mT, alone.mT.granularity).mT
+        assert_same_cast(last_rows(whole), alone, f"the transposing cast by {granularity}")
+
+
+def test_a_product_with_an_output_or_an_operand_beyond_2_to_the_31_elements():
+    for k, n in [(144, COLUMNS), (COLUMNS, 72)]:
+        large, small = octavo.quantize(normal(ROWS, k)), octavo.quantize(normal(n, k))
+        tail = last_rows(large)
+        assert_product_of(octavo.matmul(large, small.mT)[-TAIL:], tail, small.mT)
+        assert_product_of(octavo.matmul(small, large.mT)[:, -TAIL:], small, tail.mT)
+
+
+def test_linear_with_an_output_or_an_input_beyond_2_to_the_31_elements():
+    for k, n in [(72, COLUMNS), (COLUMNS, 72)]:
+        inputs = Inputs.normal(ROWS, k, n, device="cuda")._replace(bias=None)
+        with_the_largest_values_last(inputs.x)
+        # This makes dW that of the last rows alone.
+        inputs.gradient[:-TAIL] = 0
+        tail = Inputs(inputs.x[-TAIL:], inputs.weight, None, inputs.gradient[-TAIL:])
+        for recipe in RECIPES:
+            y, dx, dw, _ = run(inputs, recipe)
+            assert_matches_emulation(Results(y[-TAIL:], dx[-TAIL:], dw), tail, recipe)
+            del y, dx
+
+
+@each("rows", [2**16, 2**23])
+def test_every_row_of_a_tall_matrix_is_written(rows):
+    period = uneven(256, 128)
+    x = period.cuda().repeat(rows // len(period), 1)
+    for granularity in GRANULARITIES:
+        expected = emulation.quantize(period, granularity)
+        codes, scale = bits(expected.data).cuda(), expected.scale.cuda()
+        plain = octavo.quantize(x, granularity)
+        for actual in (plain, octavo.quantize(x.mT, plain.mT.granularity).mT):
+            assert (bits(actual.data).unflatten(0, (-1, 256)) == codes).all(), granularity
+            assert (actual.scale.reshape((-1, *scale.shape)) == scale).all(), granularity
