@@ -8,7 +8,7 @@ import octavo
 import pytest
 import torch
 from checks import bits
-from samples import each
+from samples import RECIPES, each
 
 pytestmark = pytest.mark.gpu
 
@@ -21,8 +21,8 @@ def quantize_by_rows(late, _ready):
     return octavo.quantize(late).data
 
 
-def quantize_by_tiles(late, _ready):
-    return octavo.quantize(late.mT, (1, 128)).data
+def quantize_transposed(late, _ready):
+    return octavo.quantize(late.mT, (128, 1)).data
 
 
 def dequantize_with_late_scales(late, ready):
@@ -40,11 +40,15 @@ def matmul_with_late_codes(late, ready):
     return octavo.matmul(octavo.Quantized(codes, ready.scale, "row"), ready.mT)
 
 
+def linear_with_all_late(late, _ready):
+    return octavo.linear(late, late, late[0])
+
+
 def producer():
     a, b = (octavo.quantize(torch.randn(SIDE, DEPTH, device="cuda")) for _ in range(2))
-    # Other scales change every element of the result.
-    cases = [octavo.Quantized(a.data, torch.rand_like(a.scale), "row") for _ in range(CASES)]
-    return lambda case: octavo.matmul(cases[case], b.mT, out_dtype=torch.float32)
+    # Each case scales the result's columns differently, which changes every row's codes too.
+    cases = [octavo.Quantized(b.data, torch.rand_like(b.scale), "row").mT for _ in range(CASES)]
+    return lambda case: octavo.matmul(a, cases[case], out_dtype=torch.float32)
 
 
 def assert_waits_for_its_producer(consume):
@@ -67,10 +71,11 @@ def assert_waits_for_its_producer(consume):
     "consume",
     [
         quantize_by_rows,
-        quantize_by_tiles,
+        quantize_transposed,
         dequantize_with_late_scales,
         matmul_with_late_scales_and_bias,
         matmul_with_late_codes,
+        linear_with_all_late,
     ],
 )
 def test_an_operation(consume):
@@ -78,7 +83,7 @@ def test_an_operation(consume):
     assert_waits_for_its_producer(lambda late: consume(late, ready))
 
 
-@each("recipe", ["rowwise", "tensorwise"])
+@each("recipe", RECIPES)
 def test_both_passes_of_linear(recipe):
     x, weight = (torch.randn(SIDE, SIDE, device="cuda", requires_grad=True) for _ in range(2))
     bias = torch.randn(SIDE, device="cuda", requires_grad=True)
