@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import octavo
+from octavo._cli.bench import bench
 from octavo._cli.train import train
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app = typer.Typer(
 
 
 app.command()(train)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:
