@@ -16,6 +16,8 @@ _REMEDY = "lower --width, --layers, --batch or --context"
 _ALLOCATION_FAILURE = re.compile("can't allocate memory|bad_alloc|out of memory|ALLOC_FAILED")
 # Modules, tensors and autograd's nodes, which outweigh the numbers in a very narrow model.
 _LAYER_OBJECT_BYTES = 2**17
+# What PyTorch loads during the first step, and its libraries' workspaces.
+_LIBRARY_BYTES = 2**28
 
 
 def needed_bytes(settings: Settings) -> int:
@@ -29,11 +31,9 @@ def needed_bytes(settings: Settings) -> int:
     # A parameter has two moments. Its bf16 copy and the activations give way to its gradient.
     after_forward = 14 * settings.parameters + settings.step_tokens * saved
     after_backward = 16 * settings.parameters + 2 * width * hidden
-    return (
-        max(after_forward, after_backward)
-        + settings.step_tokens * passing
-        + settings.layers * _LAYER_OBJECT_BYTES
-    )
+    tensors = max(after_forward, after_backward) + settings.step_tokens * passing
+    fragmentation = tensors // 8
+    return tensors + fragmentation + settings.layers * _LAYER_OBJECT_BYTES + _LIBRARY_BYTES
 
 
 def _statistic(file: Path, name: str) -> int:

@@ -39,5 +39,5 @@ class _Rotate(torch.autograd.Function):
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:
     """Turns `x` of [batch, context, heads, head_width]. A head's two halves form the pairs."""
-    rotated: Tensor = _Rotate.apply(x, table)
+    rotated: Tensor = _Rotate.apply(x, table)  # type: ignore[no-untyped-call]
     return rotated
