@@ -12,15 +12,26 @@ _LIBRARY = torch.library.Library("octavo", "DEF")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+def _is_misaligned(tensor: torch.Tensor) -> bool:
+    """A weight that is mapped from a checkpoint file, such as GPT-2's, may start at any byte."""
+    return tensor.is_cpu and tensor.data_ptr() % tensor.itemsize != 0
+
+
+def _aligned(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor) and _is_misaligned(argument):
+        return argument.detach().clone()
+    return argument
+
+
 def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
-    """Whether something is tracing the call, or a tensor's memory doesn't hold its values."""
+    """Whether something is tracing the call, or the core can't read a tensor as it lies."""
     if torch.compiler.is_compiling():
         return True
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     for argument in arguments:
         if type(argument) in _PLAIN_TYPES:
-            if argument.is_meta or argument.is_neg():
+            if argument.is_meta or argument.is_neg() or _is_misaligned(argument):
                 return True
         elif isinstance(argument, torch.Tensor):
             return True
@@ -45,8 +56,11 @@ def operator(
         return outputs(*arguments)
 
     def register(function: Callable[..., Any]) -> Callable[Arguments, Result]:
+        def on_aligned_tensors(*arguments: Any) -> Any:
+            return function(*map(_aligned, arguments))
+
         _LIBRARY.define(schema)
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, on_aligned_tensors, "CompositeExplicitAutograd")
         # Gradients are the business of the autograd functions that call these operators.
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"octavo::{name}", outputs_on_one_device, lib=_LIBRARY)
