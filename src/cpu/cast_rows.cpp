@@ -8,6 +8,9 @@
 namespace octavo::cpu {
 namespace {
 
+/// The next row is fetched while this one is encoded, in pieces that don't flood the load queue.
+constexpr int kPieceLength = 256;
+
 void cast_row(const RowCastJob& job, std::int64_t batch, std::int64_t row, const Kernels& kernels) {
   const CastForm& form = job.form;
   const std::int64_t columns = job.x.shape.columns;
@@ -27,10 +30,16 @@ void cast_row(const RowCastJob& job, std::int64_t batch, std::int64_t row, const
   const Scaling scaling = form.rule(amax);
   *form.scales.at(batch, row, 0) = scaling.scale;
 
+  const std::int64_t next_row = std::min(row + 1, job.x.shape.rows - 1);
   for (std::int64_t column = 0; column < columns; column += kRunLength) {
     if (columns > kRunLength) load_run(column);  // a shorter row is still in `values`
-    kernels.encode(values, {&scaling.multiplier, true}, run_length(column), form.codes.dtype,
-                   form.codes.at<std::uint8_t>(batch, row, column));
+    const int length = run_length(column);
+    for (int first = 0; first < length; first += kPieceLength) {
+      const int count = std::min(kPieceLength, length - first);
+      prefetch_row(slice(job.x, {batch, next_row, column + first, 1, count}), 0);
+      kernels.encode(values + first, {&scaling.multiplier, true}, count, form.codes.dtype,
+                     form.codes.at<std::uint8_t>(batch, row, column + first));
+    }
   }
 }
 

@@ -68,6 +68,7 @@ void cast_form(const CastForm& form, const Region& region, const Tile& x, const 
   alignas(kCacheLineBytes) std::uint8_t staging[kTileLength * kTileLength];
   const View rows = direct ? codes : View{staging, codes.dtype, codes.shape, {0, kTileLength, 1}};
   for (int row = 0; row < region.rows; ++row) {
+    prefetch_row(codes, row + kPrefetchRows);
     kernels.encode(values.rows[row], multipliers.along(row), static_cast<int>(region.columns),
                    codes.dtype, rows.at<std::uint8_t>(0, row, 0));
   }
@@ -97,7 +98,10 @@ void cast_tiles(const TileCastJob& job, const Machine& machine) {
   for_each_region({job.x.shape}, machine.threads, [&](const Region& region) {
     const View source = slice(job.x, region);
     Tile x;
-    for (int row = 0; row < region.rows; ++row) load_row(machine.kernels, source, row, x.rows[row]);
+    for (int row = 0; row < region.rows; ++row) {
+      prefetch_row(source, row + kPrefetchRows);
+      load_row(machine.kernels, source, row, x.rows[row]);
+    }
     for (int i = 0; i < job.form_count; ++i) cast_form(job.forms[i], region, x, machine.kernels);
     if (job.tile_column_sums != nullptr) sum_columns(job, region, x);
   });

@@ -26,6 +26,8 @@ void dequantize_tile(const QuantizedView& x, const View& out, const Region& tile
   alignas(kCacheLineBytes) float decoded[kTileLength];
   alignas(kCacheLineBytes) float values[kTileLength];
   for (int row = 0; row < tile.rows; ++row) {
+    prefetch_row(codes, row + kPrefetchRows);
+    prefetch_row(target, row + kPrefetchRows);
     load_row(kernels, codes, row, decoded);
     scales.multiply(row, decoded, values);
     // The plain product is the real value unless it is out of range or NaN, which is rare.

@@ -81,8 +81,9 @@ class BlockProduct {
       kernels_.load(job_.a.at<std::uint8_t>(block_.batch, row, step.start), job_.a.dtype,
                     step.depth, scratch_.sliver[i]);
       a_scales[i] = job_.a_step_scale.value(block_.batch, row, step.start);
+      const std::int64_t next_row = a_row(first_row + kSliverRows + i);
+      prefetch_row(slice(job_.a, {block_.batch, next_row, step.start, 1, step.depth}), 0);
     }
-    prefetch_sliver(first_row + kSliverRows, step);
 
     float scales[kSliverRows];
     for (int column = 0; column < block_.columns; column += kPanelColumns) {
@@ -92,14 +93,6 @@ class BlockProduct {
       }
       kernels_.multiply({scratch_.sliver[0], scratch_.panels[column / kPanelColumns], step.depth,
                          scales, &scratch_.totals[first_row][column], kBlockColumns});
-    }
-  }
-
-  /// A step takes too little of each row for the processor to foresee it.
-  void prefetch_sliver(int first_row, Step step) const {
-    for (int i = 0; i < kSliverRows; ++i) {
-      const auto* codes = job_.a.at<std::uint8_t>(block_.batch, a_row(first_row + i), step.start);
-      for (int k = 0; k < step.depth; k += kCacheLineBytes) __builtin_prefetch(codes + k);
     }
   }
 

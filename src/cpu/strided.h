@@ -1,6 +1,7 @@
 // Brings data of any strides to and from the contiguous runs that the kernels take.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "cpu/kernels/kernels.h"
@@ -14,9 +15,25 @@ inline constexpr int kCacheLineBytes = 64;
 /// This many float32 values stay in the L1 cache from one kernel to the next.
 inline constexpr int kRunLength = 4096;
 
+/// How far a walk down a tile looks ahead.
+inline constexpr int kPrefetchRows = 8;
+
 /// Whether only the transpose has contiguous rows.
 constexpr bool reads_better_transposed(const View& view) {
   return !is_row_major(view) && is_row_major(view.transposed());
+}
+
+/// Starts to bring a row into the cache, if the matrix has it and it is contiguous. The processor
+/// foresees neither the short rows of a tile, nor reads that pause while a run is converted.
+///
+/// Always inlined, because GCC takes a call that only prefetches to have no effect, and drops it.
+[[gnu::always_inline]] inline void prefetch_row(const View& matrix, std::int64_t row) {
+  if (row >= matrix.shape.rows || !is_row_major(matrix)) return;
+  const int size = element_bytes(matrix.dtype);
+  const auto* start = static_cast<const std::byte*>(matrix.data) + row * matrix.strides.row * size;
+  for (std::int64_t byte = 0; byte < matrix.shape.columns * size; byte += kCacheLineBytes) {
+    __builtin_prefetch(start + byte);
+  }
 }
 
 /// Converts a row of a matrix, of any dtype, to float32.
