@@ -36,7 +36,8 @@ View laid_out_for_gemm(Call& call, const View& codes) {
 
 /// A stack of short matrices that share b wastes less of its tiles as one tall matrix.
 void merge_batches(Operand& a, View& out) {
-  const View scales{a.scales.data, DType::float32, a.codes.shape, a.scales.strides};
+  const Shape one_for_each_row = scale_shape(a.codes.shape, Granularity::row);
+  const View scales{a.scales.data, DType::float32, one_for_each_row, a.scales.strides};
   const auto tall_codes = as_one_matrix(a.codes);
   const auto tall_scales = as_one_matrix(scales);
   const auto tall_out = as_one_matrix(out);
