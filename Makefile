@@ -4,7 +4,7 @@
 #   make test                        all tests; those that need a GPU are skipped without one
 #   make gpu-test                    the GPU tests; fails without a GPU
 #   make gpu-test PREBUILT=1         the same with binaries built elsewhere and the current Python
-#   make sanitize [PREBUILT=1]       the C++ GPU tests under compute-sanitizer
+#   make sanitize [PREBUILT=1]       the small GPU tests under compute-sanitizer
 #   make lint, make format
 
 # From 3.12 on, the module uses Python's stable ABI and so also loads in other installations.
@@ -35,10 +35,12 @@ gpu-test: module test-program
 	build/octavo_tests --gtest_brief=1 --gtest_filter='*Gpu*'
 	$(RUN_PYTHON) -m pytest -m gpu $(ARGS)
 
-sanitize: test-program
+sanitize: module test-program
 	for tool in memcheck racecheck; do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			build/octavo_tests --gtest_brief=1 --gtest_filter='*Gpu*' || exit; \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/test_bounds.py || exit; \
 	done
 
 lint: .venv/lint-installed build/build.ninja

@@ -1,7 +1,5 @@
 # The Hopper kernels, compiled ahead of time and linked with a static CUDA runtime.
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 find_package(CUDAToolkit 13 REQUIRED)
 
@@ -12,5 +10,7 @@ target_compile_definitions(octavo PRIVATE OCTAVO_WITH_CUDA $<$<BOOL:${OCTAVO_CHE
 target_compile_options(octavo PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --resource-usage -lineinfo>)
 set_target_properties(octavo PROPERTIES
+  CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES}
+  CUDA_STANDARD 20
   CUDA_VISIBILITY_PRESET hidden
   CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh")

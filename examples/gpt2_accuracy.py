@@ -17,13 +17,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
-import emulation
-import octavo
 import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
+
+import emulation
+import octavo
 
 MODEL = "openai-community/gpt2"
 SEQUENCE_LENGTH = 256

@@ -6,7 +6,8 @@
 
 namespace octavo::cuda {
 
-/// Makes `device` current for the back end's lifetime. Throws DeviceError unless it is a Hopper GPU.
+/// Makes `device` current for the back end's lifetime. Throws DeviceError unless it is a Hopper
+/// GPU.
 std::unique_ptr<Backend> make_backend(int device, void* stream);
 
 }  // namespace octavo::cuda

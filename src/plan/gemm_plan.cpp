@@ -11,12 +11,13 @@ namespace {
 
 // A multiprocessor's tensor cores do 4096 FP8 multiply-adds a clock.
 constexpr double kStepClocksPerColumn = kGemmTileRows * kGemmStepLength / 4096.0;
-constexpr double kStepOverheadClocks = 60;
+// A warpgroup waits for its own half of a step, and then this long until it starts the next.
+constexpr double kTurnaroundClocks = 330;
 constexpr double kEpilogueClocksPerColumn = 6;
 constexpr double kTileOverheadClocks = 400;
 constexpr double kClusterLaunchClocks = 600;
 // What the L2 cache delivers to the whole GPU, and at most to one multiprocessor.
-constexpr double kL2BytesPerClock = 4800;
+constexpr double kL2BytesPerClock = 6400;
 constexpr double kL2BytesPerClockEach = 60;
 // A wave of the widest tiles is then about square, which needs the fewest operand rows.
 constexpr int kBandColumns = 2048;
@@ -28,8 +29,10 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
   const double step_bytes = (kGemmTileRows + columns / plan.cluster_size) * kGemmStepLength;
   const double bytes_per_clock =
       std::min(kL2BytesPerClockEach, kL2BytesPerClock / (plan.clusters * plan.cluster_size));
-  const double step =
-      std::max(kStepClocksPerColumn * columns + kStepOverheadClocks, step_bytes / bytes_per_clock);
+  const double tensor_clocks = kStepClocksPerColumn * columns;
+  const double pieces = ceil_div(plan.tile_columns, kTileLength);
+  const double step = std::max({tensor_clocks, tensor_clocks / 2 + pieces * kTurnaroundClocks,
+                                step_bytes / bytes_per_clock});
   const double tile = static_cast<double>(ceil_div(k, kGemmStepLength)) * step +
                       kEpilogueClocksPerColumn * columns + kTileOverheadClocks;
   const double waves = ceil_div(DenseTileOrder(out, plan).tickets(), plan.clusters);

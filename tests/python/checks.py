@@ -2,8 +2,9 @@
 
 import math
 
-import emulation
 import torch
+
+import emulation
 
 _SAME_SIZED_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

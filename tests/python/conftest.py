@@ -7,6 +7,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
+
 from octavo import _core
 
 # The plain PyTorch emulation that the examples use is also the tests' reference.

@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-import emulation
-import octavo
 import torch
-from checks import assert_column_sums, assert_product, assert_same_bits
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import emulation
+import octavo
+from checks import assert_column_sums, assert_product, assert_same_bits
 
 
 class Inputs(NamedTuple):

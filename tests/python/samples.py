@@ -2,10 +2,11 @@
 
 import math
 
-import emulation
-import octavo
 import pytest
 import torch
+
+import emulation
+import octavo
 from emulation import E4M3, E5M2
 
 FLOAT_DTYPES = [torch.float32, torch.float16, torch.bfloat16]

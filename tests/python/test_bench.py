@@ -8,10 +8,12 @@ import sys
 import time
 import weakref
 
-import octavo
 import pytest
 import torch
 import typer
+from typer.testing import CliRunner
+
+import octavo
 from octavo._bench.ceiling import CAST, measure_ceiling
 from octavo._bench.harness import ROUNDS, OctavoFailedError, measure
 from octavo._bench.reference import check_product
@@ -21,7 +23,6 @@ from octavo._bench.suites import gemm
 from octavo._bench.tables import ceiling_line
 from octavo._bench.timers import GraphReplay, WallClock, input_sets
 from octavo._cli.bench import bench
-from typer.testing import CliRunner
 
 CPU = torch.device("cpu")
 

@@ -7,9 +7,10 @@ The caching allocator would put tensors inside large blocks, where a stray acces
 References are computed on the CPU, which keeps the run short.
 """
 
+import torch
+
 import emulation
 import octavo
-import torch
 from checks import assert_product_of, assert_same_bits, assert_same_cast
 from passes import Inputs, assert_matches_emulation, run
 from samples import A_GRANULARITIES, B_GRANULARITIES, GRANULARITIES, RECIPES, each, on, uneven

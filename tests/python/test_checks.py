@@ -1,8 +1,9 @@
 """The reference gives known numbers, and the comparisons fail when they should."""
 
-import emulation
 import pytest
 import torch
+
+import emulation
 from checks import assert_equal, assert_product, assert_same_bits, bits
 from samples import FP8_DTYPES, NOT_FINITE, each
 

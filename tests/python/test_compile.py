@@ -1,12 +1,13 @@
 """Under torch.compile(fullgraph=True), Octavo gives the bits of eager mode."""
 
-import octavo
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+
+import octavo
 from checks import assert_same_bits, assert_same_cast
 from passes import assert_same_results, run_model
 from samples import GRANULARITIES, RECIPES, each, mlp, uneven
-from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture(autouse=True)

@@ -3,13 +3,14 @@
 import copy
 import pickle
 
-import octavo
 import pytest
 import torch
+from torch.nn.utils import parametrizations, parametrize, prune
+
+import octavo
 from checks import assert_same_bits
 from passes import OperatorLog, assert_same_results, run_model
 from samples import RECIPES, each, mlp
-from torch.nn.utils import parametrizations, parametrize, prune
 
 
 class Labelled(torch.nn.Linear):

@@ -1,10 +1,11 @@
 """Which layers convert takes, and what it says when it takes none."""
 
-import octavo
 import pytest
 import torch
-from samples import RECIPES, each, mlp
 from torch.nn import ModuleDict, ModuleList
+
+import octavo
+from samples import RECIPES, each, mlp
 
 pytestmark = pytest.mark.filterwarnings("error:octavo")
 

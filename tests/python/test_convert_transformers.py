@@ -3,9 +3,10 @@
 import copy
 import pickle
 
-import octavo
 import pytest
 import torch
+
+import octavo
 from checks import assert_same_bits
 from passes import assert_same_results, run_model
 from samples import RECIPES, each

@@ -4,9 +4,10 @@ The producer is Octavo's own product, because only a kernel that allows it is ov
 row of tiles and a very long sum, it leaves the GPU nearly idle and writes at its very end.
 """
 
-import octavo
 import pytest
 import torch
+
+import octavo
 from checks import bits
 from samples import RECIPES, each
 

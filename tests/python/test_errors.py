@@ -2,9 +2,10 @@
 
 import re
 
-import octavo
 import pytest
 import torch
+
+import octavo
 from emulation import E4M3, E5M2
 from octavo import Quantized, convert, linear, matmul, quantize, revert
 from samples import each, mlp

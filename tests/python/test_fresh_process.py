@@ -6,8 +6,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-import octavo
 import pytest
+
+import octavo
 
 
 def output_of(program):

@@ -4,10 +4,11 @@ import contextlib
 import copy
 import importlib
 
-import emulation
-import octavo
 import pytest
 import torch
+
+import emulation
+import octavo
 from checks import assert_product
 
 

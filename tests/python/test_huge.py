@@ -3,10 +3,11 @@
 A test takes up to 16 GB, so the cases are loops: parallel workers then can't run many at once.
 """
 
-import emulation
-import octavo
 import pytest
 import torch
+
+import emulation
+import octavo
 from checks import assert_product_of, assert_same_cast, bits
 from passes import Inputs, Results, assert_matches_emulation, run
 from samples import GRANULARITIES, RECIPES, each, uneven

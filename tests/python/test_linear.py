@@ -1,11 +1,12 @@
 """Both passes of linear against each recipe's emulation."""
 
-import octavo
 import pytest
 import torch
-from checks import assert_equal, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
+
+import octavo
+from checks import assert_equal, assert_same_bits
 from passes import Inputs, assert_matches_emulation, assert_same_results, run, signal_to_noise
 from samples import FLOAT_DTYPES, RECIPES, each, uneven
 from views import VIEWS, every_second_column

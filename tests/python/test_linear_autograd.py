@@ -2,10 +2,12 @@
 
 import itertools
 
-import emulation
-import octavo
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+
+import emulation
+import octavo
 from checks import assert_same_bits
 from passes import (
     Inputs,
@@ -17,7 +19,6 @@ from passes import (
     run_function,
 )
 from samples import RECIPES, each
-from torch.utils.checkpoint import checkpoint
 
 NEEDS = [needs for needs in itertools.product([False, True], repeat=3) if any(needs)]
 

@@ -1,7 +1,8 @@
 """linear on zeros, tiny gradients, outliers, NaN and infinity."""
 
-import octavo
 import torch
+
+import octavo
 from checks import assert_equal, assert_same_bits
 from passes import Inputs, assert_matches_emulation, run, signal_to_noise
 from samples import NOT_FINITE, RECIPES, each

@@ -1,13 +1,14 @@
 """matmul against float64 on the same operands."""
 
-import emulation
-import octavo
 import pytest
 import torch
-from checks import assert_equal, assert_product_of, assert_same_bits
-from emulation import E4M3, E5M2, real_values
 from hypothesis import given
 from hypothesis import strategies as st
+
+import emulation
+import octavo
+from checks import assert_equal, assert_product_of, assert_same_bits
+from emulation import E4M3, E5M2, real_values
 from samples import (
     A_GRANULARITIES,
     B_GRANULARITIES,

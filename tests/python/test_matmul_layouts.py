@@ -1,8 +1,9 @@
 """matmul gives the same bits however its operands lie in memory, and copies only when it must."""
 
-import octavo
 import pytest
 import torch
+
+import octavo
 from checks import assert_product_of, assert_same_bits
 from octavo import _host
 from samples import each, uneven

@@ -1,8 +1,9 @@
 """matmul on long sums, extremes, NaN and infinity."""
 
+import torch
+
 import emulation
 import octavo
-import torch
 from checks import assert_equal, assert_product_of, assert_same_bits
 from emulation import E4M3, E5M2, Cast, real_values
 from samples import FLOAT_DTYPES, NOT_FINITE, each, on, uneven

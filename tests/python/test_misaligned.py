@@ -1,7 +1,8 @@
 """A tensor that is mapped from a checkpoint file may start at any byte."""
 
-import octavo
 import torch
+
+import octavo
 from checks import assert_same_bits, assert_same_cast
 from passes import Inputs, assert_same_results, run, run_function
 from samples import FLOAT_DTYPES, each, uneven

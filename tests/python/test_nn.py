@@ -2,8 +2,9 @@
 
 import io
 
-import octavo
 import torch
+
+import octavo
 from checks import assert_equal, assert_same_bits
 from passes import assert_same_results, run_model
 from samples import RECIPES, each, mlp

@@ -2,12 +2,13 @@
 
 import math
 
-import octavo
 import torch
+from torch._subclasses import FakeTensorMode
+
+import octavo
 from emulation import E4M3
 from passes import Inputs, run
 from samples import RECIPES, each, uneven
-from torch._subclasses import FakeTensorMode
 
 operators = torch.ops.octavo
 

@@ -1,12 +1,13 @@
 """quantize gives the bits of its formula, for every granularity, option and shape."""
 
-import emulation
-import octavo
 import pytest
 import torch
-from checks import assert_same_bits, assert_same_cast, bits
 from hypothesis import given
 from hypothesis import strategies as st
+
+import emulation
+import octavo
+from checks import assert_same_bits, assert_same_cast, bits
 from samples import FLOAT_DTYPES, FP8_DTYPES, GRANULARITIES, each, scale_shape, uneven
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")

@@ -1,9 +1,10 @@
 """quantize reads any view, and writes what a product can read in place."""
 
-import emulation
-import octavo
 import pytest
 import torch
+
+import emulation
+import octavo
 from checks import assert_same_cast
 from samples import GRANULARITIES, each, uneven
 from views import VIEWS

@@ -1,8 +1,9 @@
 """quantize on zeros, extremes, NaN and infinity."""
 
+import torch
+
 import emulation
 import octavo
-import torch
 from checks import assert_equal, assert_same_cast, assert_within, bits
 from emulation import E4M3, E5M2, NAN_CODE
 from samples import FLOAT_DTYPES, FP8_DTYPES, GRANULARITIES, NOT_FINITE, each, uneven

@@ -2,10 +2,11 @@
 
 import copy
 
-import emulation
-import octavo
 import pytest
 import torch
+
+import emulation
+import octavo
 from checks import assert_same_bits, assert_same_cast
 from emulation import E4M3, E5M2, Cast
 from samples import FLOAT_DTYPES, FP8_DTYPES, GRANULARITIES, each, on, uneven

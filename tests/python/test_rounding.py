@@ -1,8 +1,9 @@
 """Rounding to FP8, against a search for the nearest code that uses no conversion to FP8 at all."""
 
+import torch
+
 import emulation
 import octavo
-import torch
 from checks import assert_equal, assert_same_cast, bits
 from emulation import NAN_CODE
 from samples import FP8_DTYPES, each

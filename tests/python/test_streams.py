@@ -4,9 +4,10 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import octavo
 import pytest
 import torch
+
+import octavo
 from checks import assert_same_bits
 from passes import Inputs, assert_same_results, run
 from samples import RECIPES, each, mlp

@@ -4,9 +4,12 @@ import io
 import json
 import math
 
-import octavo
 import pytest
 import torch
+from rich.console import Console
+from typer.testing import CliRunner
+
+import octavo
 from octavo import _core
 from octavo._cli import app
 from octavo._cli.devices import choose_device
@@ -14,8 +17,6 @@ from octavo._train import run
 from octavo._train.comparison import Comparison
 from octavo._train.plot import plot_losses
 from octavo._train.settings import Settings
-from rich.console import Console
-from typer.testing import CliRunner
 
 SMALL = ["--width", "32", "--layers", "1", "--steps", "3", "--batch", "2", "--context", "16"]
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import octavo
 import pytest
 import torch
+
+import octavo
 from octavo._train import memory, run
 from octavo._train.corpus import Corpus
 from octavo._train.rotary import rotate, rotation_table

@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+
 from octavo._train.error import TrainingError
 from octavo._train.text import MOST_BYTES, read_text
 

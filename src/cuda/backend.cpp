@@ -1,0 +1,39 @@
+#include "cuda/backend.h"
+
+#include "cuda/jobs.h"
+#include "cuda/runtime/current_device.h"
+
+namespace octavo::cuda {
+namespace {
+
+class HopperBackend final : public Backend {
+ public:
+  HopperBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+
+  int processors() const override { return device_.multiprocessors(); }
+
+  void fill(const View& out, float value) const override { cuda::fill(out, value, stream_); }
+  void find_amax(const AmaxJob& job) const override { cuda::find_amax(job, stream_); }
+  void cast_rows(const RowCastJob& job) const override { cuda::cast_rows(job, stream_); }
+  void cast_tiles(const TileCastJob& job) const override { cuda::cast_tiles(job, stream_); }
+  void sum_rows(const View& x, const View& out) const override { cuda::sum_rows(x, out, stream_); }
+  void copy_codes(const View& from, const View& to) const override {
+    cuda::copy_codes(from, to, stream_);
+  }
+  void dequantize(const QuantizedView& x, const View& out) const override {
+    cuda::dequantize(x, out, stream_);
+  }
+  void multiply(const GemmJob& job) const override { cuda::multiply(job, stream_); }
+
+ private:
+  CurrentDevice device_;
+  cudaStream_t stream_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int device, void* stream) {
+  return std::make_unique<HopperBackend>(device, static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace octavo::cuda

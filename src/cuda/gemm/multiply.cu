@@ -1,0 +1,72 @@
+// The table of the GEMM's instances, and the launch of the one that a job asks for.
+#include "cuda/gemm/kernel.cuh"
+#include "cuda/jobs.h"
+#include "cuda/runtime/tensor_map.h"
+
+namespace octavo::cuda {
+namespace {
+
+struct Instance {
+  void (*kernel)(gemm::Parameters);
+  int shared_bytes;
+};
+
+template <typename Config>
+constexpr Instance instance_of() {
+  return {gemm::kernel<Config>, sizeof(gemm::SharedMemory<Config>)};
+}
+
+template <int TileColumns, typename A, typename B>
+Instance instance_for_accumulation(const GemmJob& job) {
+  using enum Accumulation;
+  if (job.accumulation == fast) return instance_of<gemm::Config<TileColumns, A, B, fast>>();
+  if (job.accumulation == scaled) return instance_of<gemm::Config<TileColumns, A, B, scaled>>();
+  return instance_of<gemm::Config<TileColumns, A, B, promoted>>();
+}
+
+template <int TileColumns>
+Instance instance_for_formats(const GemmJob& job) {
+  if (job.a.dtype == DType::e5m2) return instance_for_accumulation<TileColumns, E5M2, E4M3>(job);
+  if (job.b.dtype == DType::e5m2) return instance_for_accumulation<TileColumns, E4M3, E5M2>(job);
+  return instance_for_accumulation<TileColumns, E4M3, E4M3>(job);
+}
+
+/// Three widths, three pairs of formats and three accumulations. The cluster's size and the
+/// output's type are run-time choices, because neither touches the inner loop's registers.
+Instance instance_for(const GemmJob& job) {
+  if (job.plan.tile_columns == 256) return instance_for_formats<256>(job);
+  if (job.plan.tile_columns == 128) return instance_for_formats<128>(job);
+  return instance_for_formats<64>(job);
+}
+
+/// TMA clips a store at the edge of the output only in whole pieces of 16 bytes.
+bool can_store_by_tma(const View& out) {
+  return has_aligned_rows(out) &&
+         out.shape.columns * element_bytes(out.dtype) % kRowAlignmentBytes == 0;
+}
+
+}  // namespace
+
+void multiply(const GemmJob& job, cudaStream_t stream) {
+  const GemmPlan& plan = job.plan;
+  gemm::Parameters parameters{};
+  parameters.job = job;
+  parameters.order = DenseTileOrder(job.out.shape, plan);
+  parameters.steps = static_cast<int>(ceil_div(job.a.shape.columns, kGemmStepLength));
+  parameters.stores_by_tma = can_store_by_tma(job.out);
+  if (parameters.steps > 0) {
+    parameters.a_map = make_tensor_map(job.a, kGemmTileRows);
+    parameters.b_map = make_tensor_map(job.b, plan.tile_columns / plan.cluster_size);
+  }
+  if (parameters.stores_by_tma) parameters.out_map = make_tensor_map(job.out, gemm::kWarpRows);
+
+  const Instance instance = instance_for(job);
+  launch(instance.kernel,
+         {.blocks = std::int64_t{plan.clusters} * plan.cluster_size,
+          .threads = gemm::kThreads,
+          .shared_bytes = instance.shared_bytes,
+          .cluster_size = plan.cluster_size},
+         stream, parameters);
+}
+
+}  // namespace octavo::cuda

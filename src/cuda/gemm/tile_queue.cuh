@@ -1,0 +1,53 @@
+// One warp of a cluster draws tiles, and every other warp of the cluster follows it.
+#pragma once
+
+#include "cuda/gemm/config.cuh"
+#include "cuda/ptx/cluster.cuh"
+
+namespace octavo::cuda::gemm {
+
+/// Even the first tile is drawn, so a block that starts late, behind another kernel, holds up none.
+template <typename Config>
+__device__ void hand_out_tiles(const Parameters& parameters, SharedMemory<Config>& shared) {
+  if (ptx::rank_in_cluster() != 0 || !ptx::elect_one()) return;
+  std::uint32_t* const counter = parameters.job.tile_counter;
+  const std::uint32_t tickets = parameters.order.tickets();
+  std::uint32_t own_ticket = ptx::cluster_index();
+
+  for (typename decltype(shared.tile_ring)::Position at;; at.advance()) {
+    shared.tile_ring.wait_until_empty(at);
+    const std::uint32_t ticket = counter != nullptr ? atomicAdd(counter, 1) : own_ticket;
+    own_ticket = tickets;
+    const auto tile_for = [&](std::uint32_t rank) {
+      return ticket < tickets ? Tile{parameters.order.origin(ticket, rank), parameters.steps}
+                              : Tile::none();
+    };
+
+    ptx::Barrier& full = shared.tile_ring.full[at.slot];
+    if (parameters.job.plan.cluster_size > 1) {
+      const auto [origin, steps] = tile_for(1);
+      full.send_to(1, &shared.tiles[at.slot], {origin.batch, origin.row, origin.column, steps});
+    }
+    shared.tiles[at.slot] = tile_for(0);
+    full.arrive();
+    if (ticket >= tickets) return;
+  }
+}
+
+/// Has a whole warp do `work(tile)` for each of the block's tiles. A slot is freed only afterwards,
+/// so the block never holds more than one tile that it hasn't begun.
+template <typename Config, typename Work>
+__device__ void for_each_tile(SharedMemory<Config>& shared, const Work& work) {
+  for (typename decltype(shared.tile_ring)::Position at;; at.advance()) {
+    shared.tile_ring.wait_until_full(at);
+    const Tile& slot = shared.tiles[at.slot];
+    const Tile tile{{ptx::uniform(slot.origin.batch), ptx::uniform(slot.origin.row),
+                     ptx::uniform(slot.origin.column)},
+                    ptx::uniform(slot.steps)};
+    if (!tile.exists()) return;
+    work(tile);
+    shared.tile_ring.release_in_cluster(at, 1);
+  }
+}
+
+}  // namespace octavo::cuda::gemm

@@ -1,0 +1,19 @@
+// Each of these enqueues one kernel. plan/backend.h says what they do.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "plan/backend.h"
+
+namespace octavo::cuda {
+
+void fill(const View& out, float value, cudaStream_t stream);
+void find_amax(const AmaxJob& job, cudaStream_t stream);
+void cast_rows(const RowCastJob& job, cudaStream_t stream);
+void cast_tiles(const TileCastJob& job, cudaStream_t stream);
+void sum_rows(const View& x, const View& out, cudaStream_t stream);
+void copy_codes(const View& from, const View& to, cudaStream_t stream);
+void dequantize(const QuantizedView& x, const View& out, cudaStream_t stream);
+void multiply(const GemmJob& job, cudaStream_t stream);
+
+}  // namespace octavo::cuda

@@ -1,0 +1,72 @@
+// A barrier in shared memory. A phase ends when its arrivals and its expected bytes are all in.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "cuda/ptx/address.cuh"
+
+namespace octavo::cuda::ptx {
+
+class Barrier {
+ public:
+  __device__ std::uint64_t* handle() { return &state_; }
+
+  __device__ void init(std::uint32_t arrivals) { ::cuda::ptx::mbarrier_init(&state_, arrivals); }
+
+  __device__ void arrive() { ::cuda::ptx::mbarrier_arrive(&state_); }
+
+  __device__ void arrive_expecting(std::uint32_t bytes) {
+    ::cuda::ptx::mbarrier_arrive_expect_tx(::cuda::ptx::sem_release, ::cuda::ptx::scope_cta,
+                                           ::cuda::ptx::space_shared, &state_, bytes);
+  }
+
+  /// Arrives once this thread's earlier `copy_async` calls have landed.
+  __device__ void arrive_after_copies() { ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
+
+  /// Says "done reading" to block `rank`. CCCL's form releases at cluster scope, which costs a
+  /// fence of all memory that such a signal has no use for.
+  __device__ void arrive_in(std::uint32_t rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
+                 : "memory");
+  }
+
+  /// Writes 16 bytes to `slot` in block `rank`, and makes that one arrival at its barrier.
+  __device__ void send_to(std::uint32_t rank, void* slot, int4 message) {
+    const std::uint32_t barrier = peer_address(this, rank);
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 16;" ::"r"(barrier)
+                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(peer_address(slot, rank)),
+        "r"(message.x), "r"(message.y), "r"(message.z), "r"(message.w), "r"(barrier)
+        : "memory");
+  }
+
+  /// Returns when the phase of this parity has ended. Parity 1 counts as ended at the start.
+  __device__ void wait(std::uint32_t parity) {
+#ifdef OCTAVO_CHECKED
+    // After some seconds a store to address 0 ends the kernel. `trap` would make ptxas spill the
+    // GEMM's sums, and printf would serialise its wgmma.
+    constexpr long long kPatienceClocks = 1LL << 33;
+    if (::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) return;
+    const long long start = clock64();
+    while (!::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
+      if (clock64() - start > kPatienceClocks) asm volatile("st.global.u32 [%0], 0;" ::"l"(0ULL));
+    }
+#else
+    while (!::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
+    }
+#endif
+  }
+
+ private:
+  std::uint64_t state_;
+};
+
+/// Shows initialised barriers to TMA and to the cluster. A barrier over all threads must follow.
+__device__ inline void publish_barriers() {
+  ::cuda::ptx::fence_mbarrier_init(::cuda::ptx::sem_release, ::cuda::ptx::scope_cluster);
+}
+
+}  // namespace octavo::cuda::ptx

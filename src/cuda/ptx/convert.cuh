@@ -1,0 +1,53 @@
+// Conversions of two values at a time. They give the bits of numerics/formats.h.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "numerics/formats.h"
+
+namespace octavo::cuda::ptx {
+
+/// `first` goes in the low half, which comes first in memory.
+template <typename T>
+__device__ inline auto pack_pair(float first, float second) {
+  std::conditional_t<Fp8<T>, std::uint16_t, std::uint32_t> pair = 0;
+  if constexpr (std::is_same_v<T, E4M3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+  } else if constexpr (std::is_same_v<T, E5M2>) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    static_assert(std::is_same_v<T, BFloat16>);
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+__device__ inline std::uint32_t join(std::uint16_t low, std::uint16_t high) {
+  std::uint32_t word = 0;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+  return word;
+}
+
+/// Two codes as two float16 values, which is exact.
+template <Fp8 T>
+__device__ inline std::uint32_t widen_pair(std::uint16_t codes) {
+  std::uint32_t halves = 0;
+  if constexpr (std::is_same_v<T, E4M3>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  } else {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  }
+  return halves;
+}
+
+/// Unlike fmaxf, this keeps a NaN.
+__device__ inline float max_or_nan(float a, float b) {
+  float larger = 0;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+}  // namespace octavo::cuda::ptx

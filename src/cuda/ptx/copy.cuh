@@ -1,0 +1,65 @@
+// Asynchronous copies between global and shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "cuda/ptx/address.cuh"
+#include "cuda/ptx/barrier.cuh"
+
+namespace octavo::cuda::ptx {
+
+/// A box's first element, in the order that TMA counts its axes.
+struct BoxOrigin {
+  int column;
+  int row;
+  int batch;
+};
+
+__device__ inline void prefetch(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
+__device__ inline void load_box(void* to, const CUtensorMap& map, BoxOrigin at, Barrier& landed) {
+  const int coordinates[] = {at.column, at.row, at.batch};
+  ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, to, &map,
+                                    coordinates, landed.handle());
+}
+
+/// The same, into each block of the cluster whose bit is set in `ranks`, and onto its barrier.
+__device__ inline void multicast_box(void* to, const CUtensorMap& map, BoxOrigin at,
+                                     Barrier& landed, std::uint16_t ranks) {
+  const int coordinates[] = {at.column, at.row, at.batch};
+  ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, to, &map,
+                                    coordinates, landed.handle(), ranks);
+}
+
+/// Clipped at the tensor's edge.
+__device__ inline void store_box(const CUtensorMap& map, BoxOrigin at, const void* from) {
+  const int coordinates[] = {at.column, at.row, at.batch};
+  ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_global, ::cuda::ptx::space_shared, &map,
+                                    coordinates, from);
+}
+
+__device__ inline void commit_stores() { ::cuda::ptx::cp_async_bulk_commit_group(); }
+
+/// Returns when the stores that this thread has committed have read their shared memory.
+__device__ inline void wait_for_stores_to_read() {
+  ::cuda::ptx::cp_async_bulk_wait_group_read(::cuda::ptx::n32_t<0>{});
+}
+
+/// Shows this thread's ordinary writes to shared memory to TMA.
+__device__ inline void fence_for_tma() {
+  ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared);
+}
+
+/// One float from global to shared memory, without a register or a wait.
+__device__ inline void copy_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+}  // namespace octavo::cuda::ptx

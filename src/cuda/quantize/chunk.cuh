@@ -1,0 +1,136 @@
+// Eight neighbouring elements of a row, as they lie in memory.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/convert.cuh"
+#include "plan/row_cast_plan.h"
+
+namespace octavo::cuda {
+
+template <typename T>
+struct Chunk {
+  static constexpr int kPerWord = sizeof(std::uint32_t) / sizeof(T);
+  static constexpr int kWords = kChunkLength / kPerWord;
+  /// The widest access to a chunk needs this.
+  static constexpr int kAlignment = kWords == 2 ? 8 : 16;
+
+  std::uint32_t words[kWords] = {};
+
+  __device__ static bool is_aligned(const T* address) {
+    return reinterpret_cast<std::uintptr_t>(address) % kAlignment == 0;
+  }
+
+  __device__ static Chunk load_aligned(const T* from) {
+    Chunk chunk;
+    if constexpr (kWords == 2) {
+      const uint2 both = *reinterpret_cast<const uint2*>(from);
+      chunk.words[0] = both.x;
+      chunk.words[1] = both.y;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4 four = reinterpret_cast<const uint4*>(from)[i / 4];
+        chunk.words[i] = four.x;
+        chunk.words[i + 1] = four.y;
+        chunk.words[i + 2] = four.z;
+        chunk.words[i + 3] = four.w;
+      }
+    }
+    return chunk;
+  }
+
+  /// Element by element. Those from `count` on are zero.
+  __device__ static Chunk gather(const T* from, std::int64_t stride, int count) {
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kChunkLength; ++i, from += stride) {
+      if (i < count)
+        chunk.words[i / kPerWord] |= Word{*reinterpret_cast<const Bits*>(from)} << shift(i);
+    }
+    return chunk;
+  }
+
+  __device__ void store_aligned(T* to) const {
+    if constexpr (kWords == 2) {
+      *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+      }
+    }
+  }
+
+  /// The first `count` elements, to any address.
+  __device__ void store(T* to, int count) const {
+    if (count >= kChunkLength && is_aligned(to)) {
+      store_aligned(to);
+    } else {
+      scatter(*this, to, count);
+    }
+  }
+
+  __device__ float operator[](int i) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return float_from_bits(words[i]);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return float_from_bits(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xFFFF0000);
+    } else if constexpr (Fp8<T>) {
+      const auto pair = static_cast<std::uint16_t>(words[i / 4] >> (i / 2 % 2 * 16));
+      return to_float(
+          Float16{static_cast<std::uint16_t>(ptx::widen_pair<T>(pair) >> (i % 2 * 16))});
+    } else {
+      return to_float(T{static_cast<Bits>(words[i / 2] >> shift(i))});
+    }
+  }
+
+  /// Rounds `value(0)` to `value(7)`.
+  template <typename Value>
+  __device__ static Chunk from(const Value& value) {
+    Chunk chunk;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const int i = word * kPerWord;
+      if constexpr (Fp8<T>) {
+        chunk.words[word] = ptx::join(ptx::pack_pair<T>(value(i), value(i + 1)),
+                                      ptx::pack_pair<T>(value(i + 2), value(i + 3)));
+      } else if constexpr (kPerWord == 2) {
+        chunk.words[word] = ptx::pack_pair<T>(value(i), value(i + 1));
+      } else {
+        chunk.words[word] = bits_of(value(i));
+      }
+    }
+    return chunk;
+  }
+
+  /// Makes the compiler unpack the words again at their next use, and not hold on to eight floats.
+  __device__ void keep_packed() {
+#pragma unroll
+    for (std::uint32_t& word : words) asm volatile("" : "+r"(word));
+  }
+
+ private:
+  using Word = std::uint32_t;
+  using Bits = std::conditional_t<kPerWord == 4, std::uint8_t,
+                                  std::conditional_t<kPerWord == 2, std::uint16_t, Word>>;
+
+  static constexpr int shift(int i) { return i % kPerWord * 8 * sizeof(T); }
+
+  /// Inlined, this rare path would take registers from the common one.
+  __device__ __noinline__ static void scatter(Chunk chunk, T* to, int count) {
+    auto* const elements = reinterpret_cast<Bits*>(to);
+    __builtin_assume(__isGlobal(elements));
+#pragma unroll
+    for (int i = 0; i < kChunkLength; ++i) {
+      if (i < count) elements[i] = static_cast<Bits>(chunk.words[i / kPerWord] >> shift(i));
+    }
+  }
+};
+
+/// How many of `wanted` elements lie inside an axis of `length`, from `first` on. May be negative.
+__device__ inline int count_inside(std::int64_t first, std::int64_t length, int wanted) {
+  return static_cast<int>(min(length - first, std::int64_t{wanted}));
+}
+
+}  // namespace octavo::cuda

@@ -1,0 +1,27 @@
+// A kernel and not a memset: it takes any strides, and keeps a chain of dependent launches whole.
+#include "cuda/jobs.h"
+#include "cuda/runtime/launch.cuh"
+#include "plan/layout.h"
+
+namespace octavo::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void fill_kernel(const __grid_constant__ View out, float value) {
+  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::int64_t row = index / out.shape.columns;
+  wait_for_earlier_kernels();
+  if (index < out.shape.elements()) {
+    *out.at<float>(row / out.shape.rows, row % out.shape.rows, index % out.shape.columns) = value;
+  }
+}
+
+}  // namespace
+
+void fill(const View& out, float value, cudaStream_t stream) {
+  launch(fill_kernel, {.blocks = ceil_div(out.shape.elements(), kThreads), .threads = kThreads},
+         stream, out, value);
+}
+
+}  // namespace octavo::cuda

@@ -1,0 +1,44 @@
+// Finishes the column sums that cast_tiles began. No atomics, so the bits repeat.
+#include "cuda/jobs.h"
+#include "cuda/ptx/warp.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "plan/layout.h"
+
+namespace octavo::cuda {
+namespace {
+
+constexpr int kWarps = 16;
+
+/// A lane has a column, and a warp every 16th row.
+template <typename Out>
+__global__ void sum_rows_kernel(const __grid_constant__ View x, const __grid_constant__ View out) {
+  __shared__ float warp_sums[kWarps][kWarpThreads];
+  const std::int64_t column = std::int64_t{blockIdx.x} * kWarpThreads + threadIdx.x;
+  const bool inside = column < x.shape.columns;
+  wait_for_earlier_kernels();
+
+  float sum = 0;
+  if (inside) {
+#pragma unroll 4
+    for (std::int64_t row = threadIdx.y; row < x.shape.rows; row += kWarps) {
+      sum += *x.at<const float>(0, row, column);
+    }
+  }
+  warp_sums[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+
+  if (threadIdx.y != 0 || !inside) return;
+  for (int warp = 1; warp < kWarps; ++warp) sum += warp_sums[warp][threadIdx.x];
+  *out.at<Out>(0, 0, column) = from_float<Out>(sum);
+}
+
+}  // namespace
+
+void sum_rows(const View& x, const View& out, cudaStream_t stream) {
+  const Grid grid{.blocks = ceil_div(x.shape.columns, kWarpThreads),
+                  .threads = dim3(kWarpThreads, kWarps)};
+  visit_float(out.dtype,
+              [&]<typename Out>(Out) { launch(sum_rows_kernel<Out>, grid, stream, x, out); });
+}
+
+}  // namespace octavo::cuda
