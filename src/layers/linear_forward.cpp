@@ -23,8 +23,8 @@ void linear_forward(const LinearForward& pass, Recipe recipe, const Context& con
   const QuantizedView x{pass.x_codes, pass.x_scale, casts.operands};
   const QuantizedView weight{call.take_codes(DType::e4m3, pass.weight.shape), pass.weight_scale,
                              casts.operands};
-  check.quantized_view("the saved input", x);
-  check.quantized_view("the weight", weight);
+  check.quantized_output("the saved input", x);
+  check.quantized_output("the weight", weight);
 
   // X first: the operation before has just left it in the L2 cache.
   cast(call, pass.x, {x, casts.operand_rule()});

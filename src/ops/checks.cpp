@@ -1,11 +1,32 @@
 #include "ops/checks.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstdlib>
+#include <utility>
 
 #include "plan/layout.h"
 
 namespace octavo {
+namespace {
+
+/// False if each axis steps past all that the axes with smaller strides cover.
+bool may_overlap_itself(const View& view) {
+  if (view.shape.elements() == 0) return false;
+  std::array axes{std::pair(std::abs(view.strides.column), view.shape.columns),
+                  std::pair(std::abs(view.strides.row), view.shape.rows),
+                  std::pair(std::abs(view.strides.batch), view.shape.batches)};
+  std::ranges::sort(axes);
+  std::int64_t covered = 1;
+  for (const auto& [stride, length] : axes) {
+    if (length > 1 && stride < covered) return true;
+    covered += (length - 1) * stride;
+  }
+  return false;
+}
+
+}  // namespace
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
   constexpr std::array kNames{"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"};
@@ -32,6 +53,14 @@ void Checks::memory(std::string_view name, const View& view) const {
   if (view.data == nullptr) fail(name, " has the shape ", view.shape, " but no memory");
   if (reinterpret_cast<std::uintptr_t>(view.data) % element_bytes(view.dtype) != 0) {
     fail(name, " starts at ", view.data, ", which is not aligned for ", view.dtype, "; copy it");
+  }
+}
+
+void Checks::no_overlap(std::string_view part, std::string_view name, const View& view) const {
+  if (may_overlap_itself(view)) {
+    fail(part, name, " has the shape ", view.shape, " with a batch stride of ", view.strides.batch,
+         ", a row stride of ", view.strides.row, " and a column stride of ", view.strides.column,
+         ", but it is written, so its rows, columns and matrices must not overlap");
   }
 }
 
@@ -65,6 +94,14 @@ void Checks::output(std::string_view name, const View& view, Shape wanted) const
   if (view.shape.elements() > 0 && !is_row_major(view)) {
     fail(name, " has a column stride of ", view.strides.column, ", but must be row-major");
   }
+  no_overlap("", name, view);
+}
+
+void Checks::quantized_output(std::string_view name, const QuantizedView& view,
+                              bool scale_is_given) const {
+  quantized_view(name, view);
+  no_overlap("the data of ", name, view.data);
+  if (!scale_is_given) no_overlap("the scale of ", name, view.scale);
 }
 
 void Checks::vector(std::string_view name, const View& view, std::int64_t length) const {

@@ -28,8 +28,11 @@ class Checks {
   /// Each of these also wants the view to have memory, aligned for its elements.
   void float_view(std::string_view name, const View& view) const;
   void quantized_view(std::string_view name, const QuantizedView& view) const;
-  /// A row-major float view of the given shape.
-  void output(std::string_view name, const View& view, Shape shape) const;
+  /// A row-major float view of the given shape, to be written.
+  void output(std::string_view name, const View& view, Shape wanted) const;
+  /// Codes to be written, and their scales too unless those are given.
+  void quantized_output(std::string_view name, const QuantizedView& view,
+                        bool scale_is_given = false) const;
   /// One row of floats.
   void vector(std::string_view name, const View& view, std::int64_t length) const;
 
@@ -37,6 +40,7 @@ class Checks {
 
  private:
   void memory(std::string_view name, const View& view) const;
+  void no_overlap(std::string_view part, std::string_view name, const View& view) const;
 
   std::string_view operation_;
 };

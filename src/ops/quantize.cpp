@@ -11,7 +11,7 @@ void quantize(const View& x, const QuantizedView& out, const QuantizeOptions& op
   const Checks& check = call.check();
   check.float_view("x", x);
   check.shape("the output", out.data, x.shape);
-  check.quantized_view("the output", out);
+  check.quantized_output("the output", out, options.scale_is_given);
   if (x.shape.elements() > 0 && !is_row_major(out.data) && !is_row_major(out.data.transposed())) {
     check.fail("the output has the strides ", out.data.strides.row, " and ",
                out.data.strides.column, ", but one of them must be 1");

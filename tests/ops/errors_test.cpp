@@ -155,6 +155,46 @@ TEST_P(Errors, OfMatmul) {
   EXPECT_TRUE(refuses<TypeError>(matmul_, "bias is float8_e4m3fn"));
 }
 
+TEST_P(Errors, OfOutputsWhoseRowsOverlap) {
+  for (const int stride : {0, 1, 7, -7}) {
+    given_.out.strides.row = stride;
+    EXPECT_TRUE(refuses(matmul_, join("a row stride of ", stride, " ")));
+  }
+  given_.x.strides.row = 31;
+  EXPECT_TRUE(refuses(dequantize_, "must not overlap"));
+  given_.a.data.strides.row = 16;
+  EXPECT_TRUE(refuses(quantize_, "the data of the output has the shape [6, 32] with"));
+  given_.a.data.strides = {0, 1, 5};
+  EXPECT_TRUE(refuses(quantize_, "a column stride of 5"));
+  given_.a.scale.strides.row = 0;
+  EXPECT_TRUE(refuses(quantize_, "the scale of the output has the shape [6, 1] with"));
+}
+
+TEST_P(Errors, OfOutputsWhoseMatricesOverlap) {
+  for (const int stride : {0, 8, 47}) {
+    given_.a = quantized({2, 6, 32}, Granularity::row);
+    given_.out = zeros(DType::float32, {2, 6, 8});
+    given_.out.strides.batch = stride;
+    EXPECT_TRUE(refuses(matmul_, join("a batch stride of ", stride, ",")));
+  }
+}
+
+TEST_P(Errors, NoneForMatricesThatTakeTurnsByRow) {
+  given_.a = quantized({2, 6, 32}, Granularity::row);
+  given_.out = zeros(DType::float32, {2, 6, 8});
+  given_.out.strides = {8, 16, 1};
+  run(matmul_);
+}
+
+TEST_P(Errors, NoneForRepeatsInWhatIsOnlyRead) {
+  given_.a.scale.strides.row = 0;
+  run(dequantize_);
+  run(matmul_);
+  given_.x.strides.row = 0;
+  given_.quantize_options.scale_is_given = true;
+  run(quantize_);
+}
+
 TEST_P(Errors, OfTheWorkspace) {
   EXPECT_EQ(workspace_bytes(context(), quantize_), 0U);
   EXPECT_EQ(workspace_bytes(context(), matmul_), 0U);
