@@ -71,6 +71,12 @@ def matmul(
                 f"octavo.matmul: {name} is a {type(operand).__name__}, but must be a Quantized; "
                 "octavo.quantize makes one"
             )
+    # The core checks this too, but never sees meta and fake tensors.
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"octavo.matmul: a is {list(a.shape)} and b is {list(b.shape)}, "
+            "but a's columns must match b's rows; a weight of [N, K] goes in as weight.mT"
+        )
     if len(b.shape) > 2 and b.shape[:-2] != a.shape[:-2]:
         raise ValueError(
             f"octavo.matmul: a is {list(a.shape)} and b is {list(b.shape)}, "

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import octavo
 from emulation import E4M3, E5M2
@@ -107,6 +108,14 @@ def test_type_errors(message):
 def test_value_errors(message):
     with pytest.raises(ValueError, match=pattern(message)):
         VALUE_ERRORS[message]()
+
+
+@pytest.mark.parametrize("mode", [torch.device("meta"), FakeTensorMode()], ids=["meta", "fake"])
+def test_matmul_checks_k_on_tensors_without_data(mode):
+    with mode:
+        a, b = quantize(torch.ones(4, 6)), quantize(torch.ones(5, 7)).mT
+        with pytest.raises(ValueError, match=pattern("matmul: a is [4, 6] and b is [7, 5], …rows")):
+            matmul(a, b)
 
 
 @each("far", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
