@@ -1,0 +1,68 @@
+#include "plan/gemm_plan.h"
+
+#include <gtest/gtest.h>
+
+#include "plan/tile_order.h"
+
+namespace octavo::test {
+namespace {
+
+constexpr int kH100 = 132;
+
+void expect_valid_plan(Shape out, int k, int multiprocessors) {
+  SCOPED_TRACE(testing::Message() << out.batches << " x " << out.rows << " x " << out.columns
+                                  << " x " << k << " on " << multiprocessors);
+  const GemmPlan plan = plan_gemm(out, k, multiprocessors);
+  ASSERT_TRUE(plan.tile_columns == 64 || plan.tile_columns == 128 || plan.tile_columns == 256);
+  ASSERT_TRUE(plan.cluster_size == 1 || plan.cluster_size == 2);
+  EXPECT_GE(plan.band_tiles, 1);
+  EXPECT_GE(plan.clusters, 1);
+  EXPECT_LE(plan.clusters * plan.cluster_size, multiprocessors);
+  EXPECT_LE(plan.clusters, static_cast<int>(DenseTileOrder(out, plan).tickets()));
+}
+
+TEST(GemmPlan, IsValidForAnyShapeAndGpu) {
+  for (const int multiprocessors : {1, 2, 7, 114, kH100}) {
+    for (const int rows : {1, 128, 129, 1000, 1 << 20}) {
+      for (const int columns : {1, 64, 65, 257, 14336}) {
+        for (const int k : {0, 1, 129, 65536}) {
+          expect_valid_plan({1, rows, columns}, k, multiprocessors);
+          expect_valid_plan({5, rows, columns}, k, multiprocessors);
+        }
+      }
+    }
+  }
+}
+
+TEST(GemmPlan, FillsTheGpuWithWideTilesForALargeProduct) {
+  for (const Shape out : {Shape{1, 8192, 8192}, Shape{1, 16384, 14336}, Shape{1, 16384, 4096}}) {
+    const GemmPlan plan = plan_gemm(out, 4096, kH100);
+    EXPECT_EQ(plan.tile_columns, 256) << out.rows << " x " << out.columns;
+    EXPECT_EQ(plan.clusters * plan.cluster_size, kH100) << out.rows << " x " << out.columns;
+  }
+}
+
+TEST(GemmPlan, SpreadsASmallProductWithNarrowTiles) {
+  EXPECT_EQ(plan_gemm({1, 128, 1024}, 4096, kH100).tile_columns, 64);
+}
+
+TEST(GemmPlan, HasNoClusterForOneRowOfTiles) {
+  for (const int rows : {1, 16, kGemmTileRows}) {
+    for (const int columns : {64, 1024, 4096, 14336, 128256}) {
+      for (const int k : {128, 4096, 14336}) {
+        EXPECT_EQ(plan_gemm({1, rows, columns}, k, kH100).cluster_size, 1)
+            << rows << " x " << columns << " x " << k;
+      }
+    }
+  }
+}
+
+TEST(GemmPlan, PredictsMoreTimeForMoreStepsOrWaves) {
+  constexpr GemmPlan kPlan{256, 1, 8, kH100};
+  const double one_wave = predict_gemm_clocks({1, kH100 * 128, 256}, 4096, kPlan);
+  EXPECT_GT(predict_gemm_clocks({1, kH100 * 128, 256}, 4097, kPlan), one_wave);
+  EXPECT_GT(predict_gemm_clocks({1, kH100 * 128 + 1, 256}, 4096, kPlan), 1.5 * one_wave);
+}
+
+}  // namespace
+}  // namespace octavo::test
