@@ -78,5 +78,5 @@ def linear(
             "must be [..., in_features] and [out_features, in_features]"
         )
     check_bias("linear", bias, weight.shape[0])
-    y: Tensor = _Linear.apply(x, weight, bias, recipe, _output_dtype(x))
+    y: Tensor = _Linear.apply(x, weight, bias, recipe, _output_dtype(x))  # type: ignore[no-untyped-call]
     return y

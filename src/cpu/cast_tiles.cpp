@@ -23,7 +23,7 @@ bool writes_scales(const ScaleMap& scales, const Region& region) {
 /// The values that a form's multipliers apply to: `x` itself if it can, or else `scratch`.
 const Tile& prepare(const CastForm& form, const Region& region, const Tile& x, Tile& scratch) {
   const bool given = form.source == ScaleSource::given;
-  if (!given && !form.fold) return x;
+  if (!given && !form.fold) return x;  // NOLINT(*-const-ref-from-parameter): x is no temporary
   const TileGroups fold = TileGroups::read(form.fold, region);
   for (int row = 0; row < region.rows; ++row) {
     const float* values = x.rows[row];

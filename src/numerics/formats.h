@@ -62,7 +62,8 @@ OCTAVO_HOST_DEVICE float to_float(T value) {
     const std::uint32_t code = value.bits & T::kNanCode;
     const std::uint32_t sign = (std::uint32_t{value.bits} >> T::kSignShift) << 31;
     if (code > T::kLargestCode) {
-      const bool infinite = code == T::kLargestCode + 1U && code != T::kNanCode;
+      constexpr bool kHasInfinity = T::kLargestCode + 1U != T::kNanCode;
+      const bool infinite = kHasInfinity && code == T::kLargestCode + 1U;
       return infinite ? float_from_bits(sign | kInfinityBits) : canonical_nan();
     }
     const float normal = float_from_bits((code << (23 - T::kMantissaBits)) + kRebias);
