@@ -17,8 +17,8 @@ namespace octavo::test {
 namespace {
 
 constexpr int kLargestA = 3;
-constexpr int kLargestB = 2;
-constexpr int kLongK = 9 * kGemmStepLength + 40;  // wraps a ring of up to 8 stages
+constexpr int kLargestB = 1;
+constexpr int kLongK = 17 * kGemmStepLength + 40;  // wraps the rings of stages and of scales
 static_assert(kLargestA * kLargestB * kLongK < 1 << 13);
 
 constexpr std::pair<DType, DType> kTypePairs[] = {

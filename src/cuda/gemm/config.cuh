@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "cuda/gemm/ring.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "numerics/formats.h"
 #include "plan/gemm_job.h"
@@ -19,8 +20,12 @@ inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kProducerWarps = kWarpgroupWarps;
 inline constexpr int kConsumerWarps = kGemmTileRows / ptx::kWgmmaRows * kWarpgroupWarps;
 inline constexpr int kThreads = (kProducerWarps + kConsumerWarps) * kWarpThreads;
+inline constexpr int kConsumerThreads = kConsumerWarps * kWarpThreads;
 /// Of the tile, for each consumer warp.
 inline constexpr int kWarpRows = kGemmTileRows / kConsumerWarps;
+
+/// Scales travel for this many steps at a time, which keeps their barriers out of most steps.
+inline constexpr int kScaleSteps = 8;
 
 inline constexpr int kProducerRegisters = 40;
 inline constexpr int kConsumerRegisters = 232;
@@ -73,6 +78,7 @@ template <typename Config>
 struct SharedMemory {
   static constexpr int kStages = Config::kStages;
   static constexpr int kTileSlots = 2;
+  static constexpr int kScaleSlots = 2;
 
   struct StepScales {
     float rows[Config::kHasStepScales ? kGemmTileRows : 1];
@@ -92,11 +98,12 @@ struct SharedMemory {
   alignas(16) ColumnTerms column_terms[Config::kTileColumns];
   float row_scales[kGemmTileRows];
   Tile tiles[kTileSlots];
-  StepScales step_scales[kStages];
+  StepScales step_scales[kScaleSlots][kScaleSteps];
 
-  Ring<kStages> stage_ring;    ///< guards a, b and step_scales
-  Ring<1> terms_ring;          ///< guards column_terms and row_scales
-  Ring<kTileSlots> tile_ring;  ///< guards tiles
+  Ring<kStages> stage_ring;      ///< guards a and b
+  Ring<kScaleSlots> scale_ring;  ///< guards step_scales
+  Ring<1> terms_ring;            ///< guards column_terms and row_scales
+  Ring<kTileSlots> tile_ring;    ///< guards tiles
 };
 
 }  // namespace octavo::cuda::gemm

@@ -1,8 +1,9 @@
 // The GEMM skeleton: one persistent block for each multiprocessor, whose warps have fixed roles.
 //
-//   scheduler  --tile_ring-->  every other warp of the cluster
-//   operand loader, scale loader  --stage_ring-->  main loop  (two consumer warpgroups)
-//   terms loader  --terms_ring-->  epilogue                   (the same warps)
+//   scheduler       --tile_ring-->   every other warp of the cluster
+//   operand loader  --stage_ring-->  main loop, in two consumer warpgroups
+//   scale loader    --scale_ring-->  main loop
+//   terms loader    --terms_ring-->  epilogue, in the same warps
 #pragma once
 
 #include "cuda/gemm/epilogue.cuh"
@@ -21,8 +22,9 @@ __device__ void set_up(const Parameters& parameters, SharedMemory<Config>& share
   if (threadIdx.x == 0) {
     constexpr int kScaleLoaders = Config::kHasStepScales ? 1 : 0;
     shared.tile_ring.init(1, (kConsumerWarps + 2 + kScaleLoaders) * blocks);
-    shared.stage_ring.init(1 + kScaleLoaders * kWarpThreads, kConsumerWarps * blocks);
-    shared.terms_ring.init(2 * kWarpThreads, kConsumerWarps);
+    shared.stage_ring.init(1, kConsumerWarps * blocks);
+    shared.scale_ring.init(kWarpThreads, kConsumerThreads);
+    shared.terms_ring.init(2 * kWarpThreads, kConsumerThreads);
     ptx::publish_barriers();
   } else if (threadIdx.x == kWarpThreads) {
     if (parameters.steps > 0) {

@@ -50,7 +50,7 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
   constexpr int kRowsPerLane = kGemmTileRows / kWarpThreads;
   const GemmJob& job = parameters.job;
   const int lane = ptx::lane();
-  typename decltype(shared.stage_ring)::Position at;
+  typename decltype(shared.scale_ring)::Position at;
 
   for_each_tile(shared, [&](const Tile& tile) {
     const auto [batch, row, column] = tile.origin;
@@ -63,17 +63,20 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
                                            column + lane % Config::kPieces * Config::kPieceColumns);
 
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, at.advance()) {
-      shared.stage_ring.wait_until_empty(at);
-      auto& scales = shared.step_scales[at.slot];
+    for (int left = tile.steps; left > 0; left -= kScaleSteps, at.advance()) {
+      shared.scale_ring.wait_until_empty(at);
+#pragma unroll 1
+      for (int step = 0; step < min(left, int{kScaleSteps}); ++step) {
+        auto& scales = shared.step_scales[at.slot][step];
 #pragma unroll
-      for (int i = 0; i < kRowsPerLane; ++i) {
-        ptx::copy_async(&scales.rows[i * kWarpThreads + lane], row_scales[i]);
-        row_scales[i] += job.a_step_scale.strides.column;
+        for (int i = 0; i < kRowsPerLane; ++i) {
+          ptx::copy_async(&scales.rows[i * kWarpThreads + lane], row_scales[i]);
+          row_scales[i] += job.a_step_scale.strides.column;
+        }
+        if (lane < Config::kPieces) ptx::copy_async(&scales.pieces[lane], piece_scale);
+        piece_scale += job.b_step_scale.strides.column;
       }
-      if (lane < Config::kPieces) ptx::copy_async(&scales.pieces[lane], piece_scale);
-      piece_scale += job.b_step_scale.strides.column;
-      shared.stage_ring.full[at.slot].arrive_after_copies();
+      shared.scale_ring.full[at.slot].arrive_after_copies();
     }
   });
 }

@@ -23,8 +23,14 @@ class MainLoop {
     for (float& total : totals) total = 0;
     if constexpr (Config::kAccumulation == Accumulation::fast) {
       sum_in_tensor_cores(steps, totals);
-    } else {
+    } else if constexpr (Config::kAccumulation == Accumulation::promoted) {
       sum_with_promotion(steps, totals);
+    } else {
+      for (int left = steps; left > 0; left -= kScaleSteps, scales_at_.advance()) {
+        shared_.scale_ring.wait_until_full(scales_at_);
+        sum_with_promotion(min(left, int{kScaleSteps}), totals);
+        shared_.scale_ring.release(scales_at_);
+      }
     }
   }
 
@@ -48,9 +54,10 @@ class MainLoop {
     ptx::wgmma_commit();
   }
 
-  /// Both blocks of a cluster write into a stage, so both have to hear that it is free.
+  /// Only the tensor cores read a stage, so one lane speaks for the warp, to each block that fills
+  /// it.
   __device__ void release(Position stage) const {
-    shared_.stage_ring.release_in_cluster(stage, cluster_size_);
+    if (ptx::lane() < cluster_size_) shared_.stage_ring.release_to(stage, ptx::lane());
   }
 
   /// One step stays in flight while the next is issued.
@@ -79,7 +86,7 @@ class MainLoop {
 #pragma unroll
       for (int piece = 0; piece < Config::kPieces; ++piece) {
         start_product(sums, piece * Config::kPieceColumns, false);
-        const float2 scales = step_scales(piece);
+        const float2 scales = step_scales(step, piece);
         ptx::wgmma_wait<0>();
         ptx::pin(sums);
         if (piece == Config::kPieces - 1) release(at_);
@@ -93,11 +100,11 @@ class MainLoop {
   }
 
   /// For the thread's two rows.
-  __device__ float2 step_scales(int piece) const {
+  __device__ float2 step_scales(int step, int piece) const {
     if constexpr (Config::kHasStepScales) {
       // Keeps these loads behind the last wgmma. Among them, their latency would idle the cores.
       __syncwarp();
-      const auto& scales = shared_.step_scales[at_.slot];
+      const auto& scales = shared_.step_scales[scales_at_.slot][step];
       const int row = warp_row_ + ptx::lane() / 4;
       return {scales.rows[row] * scales.pieces[piece], scales.rows[row + 8] * scales.pieces[piece]};
     } else {
@@ -111,6 +118,7 @@ class MainLoop {
   int warp_row_;
   int cluster_size_;
   Position at_;
+  typename Ring<SharedMemory<Config>::kScaleSlots>::Position scales_at_;
 };
 
 }  // namespace octavo::cuda::gemm

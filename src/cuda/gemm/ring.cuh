@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/warp.cuh"
 
 namespace octavo::cuda::gemm {
 
@@ -37,17 +36,10 @@ struct Ring {
   __device__ void wait_until_empty(Position at) { empty[at.slot].wait(at.lap_parity ^ 1); }
   __device__ void wait_until_full(Position at) { full[at.slot].wait(at.lap_parity); }
 
-  /// One arrival for the whole warp.
-  __device__ void release(Position at) {
-    __syncwarp();
-    if (ptx::lane() == 0) empty[at.slot].arrive();
-  }
-
-  /// The same, in each of the cluster's first `fillers` blocks.
-  __device__ void release_in_cluster(Position at, int fillers) {
-    __syncwarp();
-    if (ptx::lane() < fillers) empty[at.slot].arrive_in(ptx::lane());
-  }
+  /// A thread releases only its own reads, so each thread that has read a slot arrives itself.
+  __device__ void release(Position at) { empty[at.slot].arrive(); }
+  /// The same, to the block of the cluster that fills the slot.
+  __device__ void release_to(Position at, int rank) { empty[at.slot].arrive_in(rank); }
 };
 
 }  // namespace octavo::cuda::gemm

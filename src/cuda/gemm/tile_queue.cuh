@@ -40,13 +40,14 @@ template <typename Config, typename Work>
 __device__ void for_each_tile(SharedMemory<Config>& shared, const Work& work) {
   for (typename decltype(shared.tile_ring)::Position at;; at.advance()) {
     shared.tile_ring.wait_until_full(at);
-    const Tile& slot = shared.tiles[at.slot];
-    const Tile tile{{ptx::uniform(slot.origin.batch), ptx::uniform(slot.origin.row),
-                     ptx::uniform(slot.origin.column)},
-                    ptx::uniform(slot.steps)};
+    const bool is_reader = ptx::lane() == 0;
+    const auto [origin, steps] = is_reader ? shared.tiles[at.slot] : Tile{};
+    const Tile tile{
+        {ptx::uniform(origin.batch), ptx::uniform(origin.row), ptx::uniform(origin.column)},
+        ptx::uniform(steps)};
     if (!tile.exists()) return;
     work(tile);
-    shared.tile_ring.release_in_cluster(at, 1);
+    if (is_reader) shared.tile_ring.release_to(at, 0);
   }
 }
 
