@@ -20,7 +20,7 @@ std::optional<DType> dtype_of(DLDataType dtype) {
 }
 
 std::string attribute_text(nb::handle tensor, const char* attribute) {
-  return nb::str(tensor.attr(attribute)).c_str();
+  return nb::str("{}").format(tensor.attr(attribute)).c_str();
 }
 
 std::byte* address_of(const DLTensor& tensor) {
