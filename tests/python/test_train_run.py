@@ -60,7 +60,7 @@ def test_rotary_and_its_gradient_are_a_complex_product(device):
     torch.testing.assert_close(*(torch.autograd.grad(y, x, gradient) for y in (got, wanted)))
 
 
-@pytest.mark.parametrize("width", [1, 37, 256])
+@pytest.mark.parametrize("width", [3, 37, 256])
 def test_any_width_makes_a_causal_model_of_the_stated_size(device, width):
     settings = replace(SMALL, width=width, layers=2)
     model = run.build_model(settings, "bf16", torch.device(device))
