@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "plan/layout.h"
-#include "plan/tile_order.h"
 
 namespace octavo {
 namespace {
@@ -22,6 +21,12 @@ constexpr double kL2BytesPerClockEach = 60;
 // A wave of the widest tiles is then about square, which needs the fewest operand rows.
 constexpr int kBandColumns = 2048;
 
+/// As DenseTileOrder counts them, but for any size that the cost model is asked about.
+std::int64_t tickets(Shape out, const GemmPlan& plan) {
+  return out.batches * ceil_div(out.rows, std::int64_t{kGemmTileRows} * plan.cluster_size) *
+         ceil_div(out.columns, plan.tile_columns);
+}
+
 }  // namespace
 
 double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
@@ -35,7 +40,7 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
                                 step_bytes / bytes_per_clock});
   const double tile = static_cast<double>(ceil_div(k, kGemmStepLength)) * step +
                       kEpilogueClocksPerColumn * columns + kTileOverheadClocks;
-  const double waves = ceil_div(DenseTileOrder(out, plan).tickets(), plan.clusters);
+  const auto waves = static_cast<double>(ceil_div(tickets(out, plan), plan.clusters));
   return waves * tile + (plan.cluster_size > 1 ? kClusterLaunchClocks : 0);
 }
 
@@ -46,8 +51,8 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors) {
     for (const int cluster_size : {2, 1}) {
       if (cluster_size > multiprocessors) continue;
       GemmPlan plan{tile_columns, cluster_size, kBandColumns / tile_columns};
-      plan.clusters = static_cast<int>(std::min<std::uint32_t>(DenseTileOrder(out, plan).tickets(),
-                                                               multiprocessors / cluster_size));
+      plan.clusters = static_cast<int>(
+          std::min<std::int64_t>(tickets(out, plan), multiprocessors / cluster_size));
       const double clocks = predict_gemm_clocks(out, k, plan);
       if (clocks < best_clocks) {
         best = plan;
