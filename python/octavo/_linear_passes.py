@@ -20,10 +20,10 @@ def _forward_outputs(
     tokens, out_features = math.prod(leading), weight.shape[0]
     by_rows = recipe == "rowwise"
     return (
-        x.new_empty((*leading, out_features), dtype=dtype),
+        x.new_empty(size=(*leading, out_features), dtype=dtype),
         empty_codes(x, (tokens, in_features), torch.float8_e4m3fn),
-        x.new_empty((tokens if by_rows else 1, 1), dtype=torch.float32),
-        x.new_empty((out_features if by_rows else 1, 1), dtype=torch.float32),
+        x.new_empty(size=(tokens if by_rows else 1, 1), dtype=torch.float32),
+        x.new_empty(size=(out_features if by_rows else 1, 1), dtype=torch.float32),
     )
 
 
@@ -52,8 +52,8 @@ def _backward_outputs(
     *leading, out_features = gradient.shape
     new = gradient.new_empty
     return (
-        None if weight is None else new((*leading, weight.shape[1]), dtype=x_dtype),
-        None if x_codes is None else new((out_features, x_codes.shape[1]), dtype=weight_dtype),
+        None if weight is None else new(size=(*leading, weight.shape[1]), dtype=x_dtype),
+        None if x_codes is None else new(size=(out_features, x_codes.shape[1]), dtype=weight_dtype),
         None if bias_dtype is None else new(out_features, dtype=bias_dtype),
     )
 

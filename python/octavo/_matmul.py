@@ -11,7 +11,7 @@ from octavo._quantized import Quantized
 
 
 def _outputs(a: Tensor, b: Tensor, out_dtype: torch.dtype, *_: object) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
+    return a.new_empty(size=(*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
 
 
 @operator(

@@ -9,7 +9,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _LIBRARY = torch.library.Library("octavo", "DEF")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+_OPTION_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype))
 
 
 def _is_misaligned(tensor: torch.Tensor) -> bool:
@@ -30,10 +31,12 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     for argument in arguments:
-        if type(argument) in _PLAIN_TYPES:
-            if argument.is_meta or argument.is_neg() or _is_misaligned(argument):
-                return True
-        elif isinstance(argument, torch.Tensor):
+        kind = type(argument)
+        if kind in _OPTION_TYPES:
+            continue
+        if kind not in _PLAIN_TYPES or argument.is_neg():
+            return True
+        if not argument.is_cuda and (argument.is_meta or _is_misaligned(argument)):
             return True
     return False
 

@@ -17,9 +17,9 @@ def _outputs(x: Tensor, granularity: str, dtype: torch.dtype, *_: object) -> tup
     shape = _granularity.scale_shape(x.shape, _granularity.BY_NAME[granularity])
     if granularity == "row_tile":
         # A product reads one tile's scales for many rows at a time, so those lie together.
-        scale = x.new_empty((shape[-1], *shape[:-1]), dtype=torch.float32).movedim(0, -1)
+        scale = x.new_empty(size=(shape[-1], *shape[:-1]), dtype=torch.float32).movedim(0, -1)
     else:
-        scale = x.new_empty(shape, dtype=torch.float32)
+        scale = x.new_empty(size=shape, dtype=torch.float32)
     return empty_codes(x, x.shape, dtype), scale
 
 

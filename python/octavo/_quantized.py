@@ -11,7 +11,7 @@ from octavo._operator import operator
 
 
 def _outputs(data: Tensor, scale: Tensor, granularity: str, dtype: torch.dtype) -> Tensor:
-    return data.new_empty(data.shape, dtype=dtype)
+    return data.new_empty(size=data.shape, dtype=dtype)
 
 
 @operator(

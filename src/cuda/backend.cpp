@@ -8,9 +8,10 @@ namespace {
 
 class HopperBackend final : public Backend {
  public:
-  HopperBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+  HopperBackend(int device, cudaStream_t stream)
+      : multiprocessors_(count_hopper_multiprocessors(device)), device_(device), stream_(stream) {}
 
-  int processors() const override { return device_.multiprocessors(); }
+  int processors() const override { return multiprocessors_; }
 
   void fill(const View& out, float value) const override { cuda::fill(out, value, stream_); }
   void find_amax(const AmaxJob& job) const override { cuda::find_amax(job, stream_); }
@@ -26,6 +27,7 @@ class HopperBackend final : public Backend {
   void multiply(const GemmJob& job) const override { cuda::multiply(job, stream_); }
 
  private:
+  int multiprocessors_;
   CurrentDevice device_;
   cudaStream_t stream_;
 };

@@ -110,7 +110,7 @@ class Epilogue {
 #pragma unroll 2
     for (int row = 0; row < rows; ++row, to += out.strides.row) {
 #pragma unroll
-      for (int first = 0; first < kSwizzleRowBytes / sizeof(Out); first += kWarpThreads) {
+      for (int first = 0; first < kSwizzleRowBytes / int{sizeof(Out)}; first += kWarpThreads) {
         const int column = first + ptx::lane();
         const int offset = swizzled_offset(row, column * sizeof(Out));
         if (column < columns) to[column] = *reinterpret_cast<const Out*>(slice + offset);

@@ -1,6 +1,9 @@
 #include "cuda/runtime/current_device.h"
 
+#include <array>
+#include <atomic>
 #include <sstream>
+#include <utility>
 
 #include "cuda/runtime/driver.h"
 #include "octavo/error.h"
@@ -30,13 +33,30 @@ void require_hopper(int device) {
 
 }  // namespace
 
-CurrentDevice::CurrentDevice(int device)
-    : multiprocessors_(attribute(cudaDevAttrMultiProcessorCount, device)) {
-  require_hopper(device);
-  check(driver().get_context(&outer_context_), "reading the current context");
-  check(cudaSetDevice(device), "selecting the GPU");
+int count_hopper_multiprocessors(int device) {
+  // Asking takes as long as a small cast, and the answer never changes.
+  static std::array<std::atomic<int>, 64> known{};
+  const bool has_entry = device >= 0 && std::cmp_less(device, known.size());
+  int count = has_entry ? known[device].load(std::memory_order_relaxed) : 0;
+  if (count == 0) {
+    require_hopper(device);
+    count = attribute(cudaDevAttrMultiProcessorCount, device);
+    if (has_entry) known[device].store(count, std::memory_order_relaxed);
+  }
+  return count;
 }
 
-CurrentDevice::~CurrentDevice() { driver().set_context(outer_context_); }
+CurrentDevice::CurrentDevice(int device) {
+  check(driver().get_context(&outer_context_), "reading the current context");
+  CUdevice outer_device = -1;
+  if (outer_context_ != nullptr)
+    check(driver().get_device(&outer_device), "reading the current GPU");
+  switched_ = outer_device != device;
+  if (switched_) check(cudaSetDevice(device), "selecting the GPU");
+}
+
+CurrentDevice::~CurrentDevice() {
+  if (switched_) driver().set_context(outer_context_);
+}
 
 }  // namespace octavo::cuda

@@ -4,7 +4,10 @@
 
 namespace octavo::cuda {
 
-/// Makes a Hopper GPU current on this thread, which may never have used CUDA, for its lifetime.
+/// Throws a DeviceError unless `device` is a Hopper GPU.
+int count_hopper_multiprocessors(int device);
+
+/// Makes a GPU current on this thread, which may never have used CUDA, for its lifetime.
 class CurrentDevice {
  public:
   explicit CurrentDevice(int device);
@@ -12,12 +15,10 @@ class CurrentDevice {
   CurrentDevice& operator=(const CurrentDevice&) = delete;
   ~CurrentDevice();
 
-  int multiprocessors() const { return multiprocessors_; }
-
  private:
   // A context and not a device: going back to "device 0" would create a context there.
   CUcontext outer_context_ = nullptr;
-  int multiprocessors_ = 0;
+  bool switched_ = false;
 };
 
 }  // namespace octavo::cuda

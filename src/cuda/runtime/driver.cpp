@@ -34,6 +34,7 @@ const Driver& driver() {
   static const Driver functions = [] {
     Driver found{};
     look_up("cuCtxGetCurrent", found.get_context);
+    look_up("cuCtxGetDevice", found.get_device);
     look_up("cuCtxSetCurrent", found.set_context);
     look_up("cuTensorMapEncodeTiled", found.encode_tensor_map);
     return found;

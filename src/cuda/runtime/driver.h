@@ -15,6 +15,7 @@ void check(CUresult status, std::string_view doing);
 /// Looked up at run time, so that the library loads on a machine without a driver.
 struct Driver {
   decltype(&cuCtxGetCurrent) get_context;
+  CUresult (*get_device)(CUdevice*);
   decltype(&cuCtxSetCurrent) set_context;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
 };
