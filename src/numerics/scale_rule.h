@@ -18,6 +18,9 @@ struct ScaleRule {
   float amax_floor = 0;
   float amax_limit = std::numeric_limits<float>::infinity();
   bool power_of_two = false;
+  float amax_offset = 0;
+  /// If not 0, the multiplier itself is stored as the scale, and codes are this much larger.
+  float code_unit = 0;
 
   /// The rule of `quantize`. Its floor gives a group of zeros a tiny scale.
   static constexpr ScaleRule standard(DType fp8) { return {largest_of(fp8), 1e-12F}; }
@@ -32,8 +35,9 @@ struct ScaleRule {
   OCTAVO_HOST_DEVICE Scaling operator()(float amax) const {
     if (!is_finite(amax)) return {canonical_nan(), canonical_nan()};
     const float capped = amax < amax_limit ? amax : amax_limit;
-    float multiplier = largest / (capped > amax_floor ? capped : amax_floor);
+    float multiplier = largest / (amax_offset + (capped > amax_floor ? capped : amax_floor));
     if (power_of_two) multiplier = float_from_bits(bits_of(multiplier) & kInfinityBits);
+    if (code_unit != 0) return {multiplier * code_unit, multiplier};
     return {multiplier, 1.0F / multiplier};
   }
 

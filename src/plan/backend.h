@@ -1,8 +1,8 @@
 // What a device has to offer. Arguments arrive checked, and no output is empty.
 #pragma once
 
-#include "octavo/quantized.h"
 #include "plan/cast_jobs.h"
+#include "plan/dequantize_job.h"
 #include "plan/gemm_job.h"
 
 namespace octavo {
@@ -26,8 +26,8 @@ class Backend {
   virtual void sum_rows(const View& x, const View& out) const = 0;
   /// Moves FP8 codes. `from` has any strides; `to` is row-major, or else column-major.
   virtual void copy_codes(const View& from, const View& to) const = 0;
-  /// `x` has any strides; `out` is row-major.
-  virtual void dequantize(const QuantizedView& x, const View& out) const = 0;
+  virtual void scan_buckets(const BucketScanJob& job) const = 0;
+  virtual void dequantize(const DequantizeJob& job) const = 0;
   virtual void multiply(const GemmJob& job) const = 0;
 };
 

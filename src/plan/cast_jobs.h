@@ -6,6 +6,7 @@
 
 #include "numerics/scale_rule.h"
 #include "octavo/quantized.h"
+#include "plan/buckets.h"
 #include "plan/scale_map.h"
 
 namespace octavo {
@@ -49,17 +50,23 @@ struct AmaxJob {
 
 /// How the GPU spreads a row over threads, each of which keeps its chunks in registers.
 struct RowCastPlan {
-  int threads_per_row = 0;  ///< a power of two up to 32, or a multiple of 32
+  int threads_per_row = 0;  ///< in one block: a power of two up to 32, or a multiple of 32
   int chunks_per_thread = 0;
   int rows_per_block = 0;
+  /// Those of a local form are one cluster.
+  std::int64_t blocks_per_row = 1;
 };
 
-/// Casts by rows in one pass. The form is local, row-major and without a fold.
+/// Casts along rows. The form is row-major, has no fold, and is scaled by row or, unless it is
+/// local, by tensor.
 struct RowCastJob {
   View x;
   CastForm form;
   RowCastPlan plan;
   CounterReset reset;
+  Buckets buckets = {};
+  /// Do only an AmaxJob's work, on `form.amax`.
+  bool only_measures = false;
 };
 
 /// Reads each 128 x 128 tile of x once, and makes up to two forms and the column sums from it.

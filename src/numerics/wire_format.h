@@ -1,0 +1,45 @@
+// The arithmetic of FBGEMM's FP8 row format.
+//
+// Its two formats have the bits of e4m3 and e5m2, but exponent biases of 15 and 31, so that all
+// their values lie below 2, and no code for NaN or infinity. A row stores its multiplier.
+#pragma once
+
+#include <cstdint>
+
+#include "numerics/scale_rule.h"
+
+namespace octavo {
+
+/// FBGEMM raises amax to its epsilon only in calls with more rows than this.
+inline constexpr int kMostRowsWithoutFloor = 20;
+
+/// FBGEMM rounds x * m to its own format. That is x * (m * code_unit) rounded to the standard one,
+/// and needs no clamp, since no finite x exceeds its amax.
+constexpr ScaleRule wire_rule(DType fp8, bool has_floor) {
+  constexpr float kEpsilon = 1e-20F;
+  const bool forward = fp8 == DType::e4m3;
+  return {.largest = forward ? 0.9375F : 0.875F,
+          .amax_floor = has_floor ? kEpsilon : 0.0F,
+          .amax_offset = kEpsilon,
+          .code_unit = forward ? 0x1p8F : 0x1p16F};
+}
+
+/// The number that a code stands for on the wire.
+template <Fp8 T>
+OCTAVO_HOST_DEVICE float wire_number(std::uint8_t code) {
+  constexpr int kExponentBits = 7 - T::kMantissaBits;
+  constexpr int kBias = 2 * T::kBias + 1;
+  // Put in a float32's place, the fields differ from the number only by the bias, subnormals too.
+  const auto spread = static_cast<std::int32_t>(std::uint32_t{code} << 24) >> (8 - kExponentBits);
+  constexpr std::uint32_t kFields = 0x80000000U | 0x7FU << (23 - T::kMantissaBits);
+  return float_from_bits(static_cast<std::uint32_t>(spread) & kFields) *
+         float_from_bits((254U - kBias) << 23);
+}
+
+/// A true division, as FBGEMM's. Rounding it to a 16-bit type may overflow to infinity.
+OCTAVO_HOST_DEVICE float wire_value(float number, float multiplier) {
+  const float value = number / multiplier;
+  return is_nan(value) ? canonical_nan() : value;
+}
+
+}  // namespace octavo
