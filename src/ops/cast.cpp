@@ -28,24 +28,38 @@ void scale_empty_groups(Call& call, const CastTarget& target) {
   }
 }
 
-ScaleMap find_amax(Call& call, const View& x, Granularity granularity) {
-  const View amax = call.take_floats(scale_shape(x.shape, granularity));
-  const AmaxJob job{x, granularity, ScaleMap::of(amax, granularity)};
+ScaleMap take_zeroed_amax(Call& call, Shape shape, Granularity granularity) {
+  const View amax = call.take_floats(scale_shape(shape, granularity));
   call.run(&Backend::fill, amax, 0.0F);
+  return ScaleMap::of(amax, granularity);
+}
+
+ScaleMap find_amax(Call& call, const View& x, Granularity granularity) {
+  const AmaxJob job{x, granularity, take_zeroed_amax(call, x.shape, granularity)};
   call.run(&Backend::find_amax, job);
   return job.amax;
 }
 
-bool try_cast_rows(Call& call, const TileCastJob& job) {
+bool suits_rows(const TileCastJob& job) {
   const CastForm& form = job.forms[0];
-  if (job.form_count != 1 || job.tile_column_sums != nullptr ||
-      form.granularity != Granularity::row || form.source != ScaleSource::local ||
-      !is_row_major(form.codes)) {
-    return false;
+  return job.form_count == 1 && job.tile_column_sums == nullptr && is_row_major(form.codes) &&
+         (form.granularity == Granularity::row || form.granularity == Granularity::tensor);
+}
+
+void cast_rows(Call& call, const View& x, const CastForm& form, CounterReset reset,
+               const Buckets& buckets = {}) {
+  const bool finds_scales = form.source == ScaleSource::local;
+  const bool one_pass = finds_scales && form.granularity == Granularity::row &&
+                        fits_in_cluster(x.shape.columns, x.dtype);
+  RowCastJob job{x, form, plan_row_cast(x.shape, x.dtype, one_pass), reset, buckets};
+  if (finds_scales && !one_pass) {
+    job.form.source = ScaleSource::amax;
+    job.form.amax = take_zeroed_amax(call, x.shape, form.granularity);
+    job.only_measures = true;
+    call.run(&Backend::cast_rows, job);
+    job.only_measures = false;
   }
-  const std::optional<RowCastPlan> plan = plan_row_cast(job.x.shape.columns, job.x.dtype);
-  if (plan) call.run(&Backend::cast_rows, RowCastJob{job.x, form, *plan, job.reset});
-  return plan.has_value();
+  call.run(&Backend::cast_rows, job);
 }
 
 void cast_tiles(Call& call, TileCastJob job) {
@@ -61,6 +75,11 @@ void cast_tiles(Call& call, TileCastJob job) {
 }
 
 }  // namespace
+
+void cast_into_buckets(Call& call, const View& x, const CastTarget& target, const Buckets& buckets) {
+  const Call::Scope scope(call);
+  cast_rows(call, x, form_of(target), call.take_counter_reset(), buckets);
+}
 
 void cast(Call& call, const View& x, std::span<const CastTarget> targets,
           const std::optional<View>& column_sums) {
@@ -82,7 +101,11 @@ void cast(Call& call, const View& x, std::span<const CastTarget> targets,
     for (const CastTarget& target : targets) {
       job.forms.at(job.form_count++) = form_of(flip ? target.transposed() : target);
     }
-    if (!try_cast_rows(call, job)) cast_tiles(call, job);
+    if (suits_rows(job)) {
+      cast_rows(call, job.x, job.forms[0], job.reset);
+    } else {
+      cast_tiles(call, job);
+    }
   }
 
   if (column_sums && x.shape.columns > 0) call.run(&Backend::sum_rows, tile_sums, *column_sums);

@@ -23,6 +23,9 @@ struct CastTarget {
 void cast(Call& call, const View& x, std::span<const CastTarget> targets,
           const std::optional<View>& column_sums = std::nullopt);
 
+/// Casts by rows into the codec's buckets. `x` isn't empty, and may have any strides.
+void cast_into_buckets(Call& call, const View& x, const CastTarget& target, const Buckets& buckets);
+
 inline void cast(Call& call, const View& x, const CastTarget& target) {
   cast(call, x, std::span(&target, 1));
 }

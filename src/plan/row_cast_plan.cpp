@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "plan/layout.h"
 
@@ -9,25 +10,26 @@ namespace octavo {
 namespace {
 
 constexpr int kWarpThreads = 32;
-constexpr int kUsualBlockThreads = 128;
-// Enough loads in flight to cover memory's latency, in few enough registers to fill a
-// multiprocessor with threads.
-constexpr int kUsualBytesPerThread = 64;
+
+int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
 }  // namespace
 
-std::optional<RowCastPlan> plan_row_cast(std::int64_t columns, DType dtype) {
+RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster) {
   const int chunk_bytes = kChunkLength * element_bytes(dtype);
-  const std::int64_t chunks = ceil_div(columns, kChunkLength);
-  for (const int bytes_per_thread : {kUsualBytesPerThread, kMaxRowCastBytesPerThread}) {
-    const int chunks_per_thread = bytes_per_thread / chunk_bytes;
-    if (chunks > std::int64_t{chunks_per_thread} * kMaxRowCastThreads) continue;
-    const auto needed = static_cast<unsigned>(ceil_div(chunks, chunks_per_thread));
-    const auto threads = static_cast<int>(needed <= kWarpThreads ? std::bit_ceil(needed)
-                                                                 : round_up(needed, kWarpThreads));
-    return RowCastPlan{threads, chunks_per_thread, std::max(1, kUsualBlockThreads / threads)};
+  const std::int64_t chunks = ceil_div(shape.columns, kChunkLength);
+  const int usual_threads = knob("UT", 512);
+  int chunks_per_thread = std::max(1, knob("BT", 64) / chunk_bytes);
+  const std::int64_t most_blocks = in_one_cluster ? kMaxClusterBlocks : chunks;
+  if (chunks > most_blocks * usual_threads * chunks_per_thread) {
+    chunks_per_thread = kMaxRowCastBytesPerThread / chunk_bytes;
   }
-  return std::nullopt;
+  const std::int64_t row_threads = ceil_div(chunks, chunks_per_thread);
+  const std::int64_t blocks = std::min(most_blocks, ceil_div(row_threads, usual_threads));
+  const auto needed = static_cast<unsigned>(ceil_div(row_threads, blocks));
+  const auto threads = static_cast<int>(needed <= kWarpThreads ? std::bit_ceil(needed)
+                                                               : round_up(needed, kWarpThreads));
+  return {threads, chunks_per_thread, blocks > 1 ? 1 : std::max(1, knob("MT", 128) / threads), blocks};
 }
 
 }  // namespace octavo

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "plan/cast_jobs.h"
 
@@ -12,8 +11,15 @@ inline constexpr int kChunkLength = 8;
 inline constexpr int kMaxRowCastThreads = 1024;
 /// What a thread can keep in registers when a block has that many threads.
 inline constexpr int kMaxRowCastBytesPerThread = 128;
+inline constexpr int kMaxClusterBlocks = 8;
 
-/// Nothing if a row is too long for one block to keep between its amax and its cast.
-std::optional<RowCastPlan> plan_row_cast(std::int64_t columns, DType dtype);
+/// Whether a cluster can keep a row in its registers between its amax and its cast.
+constexpr bool fits_in_cluster(std::int64_t columns, DType dtype) {
+  return columns * element_bytes(dtype) <=
+         std::int64_t{kMaxClusterBlocks} * kMaxRowCastThreads * kMaxRowCastBytesPerThread;
+}
+
+/// With `in_one_cluster`, the rows must fit in one.
+RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster);
 
 }  // namespace octavo
