@@ -44,9 +44,9 @@ class CpuBackend final : public Backend {
     cpu::copy_codes(from, to, machine_);
   }
 
-  void dequantize(const QuantizedView& x, const View& out) const override {
-    cpu::dequantize(x, out, machine_);
-  }
+  void scan_buckets(const BucketScanJob& job) const override { cpu::scan_buckets(job); }
+
+  void dequantize(const DequantizeJob& job) const override { cpu::dequantize(job, machine_); }
 
   void multiply(const GemmJob& job) const override { cpu::multiply(job, machine_); }
 

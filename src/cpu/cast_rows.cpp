@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "cpu/jobs.h"
 #include "cpu/regions.h"
+#include "cpu/shared_amax.h"
 #include "cpu/strided.h"
 
 namespace octavo::cpu {
@@ -11,46 +13,121 @@ namespace {
 /// The next row is fetched while this one is encoded, in pieces that don't flood the load queue.
 constexpr int kPieceLength = 256;
 
-void cast_row(const RowCastJob& job, std::int64_t batch, std::int64_t row, const Kernels& kernels) {
-  const CastForm& form = job.form;
-  const std::int64_t columns = job.x.shape.columns;
-  alignas(kCacheLineBytes) float values[kRunLength];
-  const auto run_length = [&](std::int64_t column) {
-    return static_cast<int>(std::min<std::int64_t>(kRunLength, columns - column));
-  };
-  const auto load_run = [&](std::int64_t column) {
-    load_row(kernels, slice(job.x, {batch, row, column, 1, run_length(column)}), 0, values);
-  };
+/// Unless it has to find its own amax, a longer row is shared among threads.
+constexpr std::int64_t kLongestSpan = std::int64_t{16} * kRunLength;
 
-  float amax = 0;
-  for (std::int64_t column = 0; column < columns; column += kRunLength) {
-    load_run(column);
-    amax = kernels.amax(values, run_length(column), amax);
+/// The part of a row that one thread casts.
+struct Span {
+  std::int64_t batch;
+  std::int64_t row;
+  std::int64_t begin;
+  std::int64_t end;
+
+  /// The same columns of the stack's next row.
+  Span below(Shape shape) const {
+    return row + 1 < shape.rows ? Span{batch, row + 1, begin, end} : Span{batch + 1, 0, begin, end};
   }
-  const Scaling scaling = form.rule(amax);
-  *form.scales.at(batch, row, 0) = scaling.scale;
+};
 
-  const std::int64_t next_row = std::min(row + 1, job.x.shape.rows - 1);
-  for (std::int64_t column = 0; column < columns; column += kRunLength) {
-    if (columns > kRunLength) load_run(column);  // a shorter row is still in `values`
-    const int length = run_length(column);
-    for (int first = 0; first < length; first += kPieceLength) {
-      const int count = std::min(kPieceLength, length - first);
-      prefetch_row(slice(job.x, {batch, next_row, column + first, 1, count}), 0);
-      kernels.encode(values + first, {&scaling.multiplier, true}, count, form.codes.dtype,
-                     form.codes.at<std::uint8_t>(batch, row, column + first));
+class SpanCast {
+ public:
+  SpanCast(const RowCastJob& job, const Kernels& kernels, const Span& span)
+      : job_(job),
+        form_(job.form),
+        kernels_(kernels),
+        span_(span),
+        used_end_(
+            std::clamp(job.buckets.used_columns(job.x.shape, span.row), span.begin, span.end)) {}
+
+  void run() {
+    if (job_.only_measures) return raise_shared(entry(form_.amax), find_amax());
+    encode(find_multiplier());
+    std::fill(code_at(used_end_), code_at(span_.end), 0);
+  }
+
+ private:
+  float find_amax() {
+    float amax = 0;
+    for (std::int64_t column = span_.begin; column < used_end_; column += kRunLength) {
+      amax = kernels_.amax(values_, load_run(column), amax);
+    }
+    return amax;
+  }
+
+  /// Also writes the scale and the tag, if they fall to this span.
+  float find_multiplier() {
+    if (form_.source == ScaleSource::given) return 1.0F / entry(form_.scales);
+    const bool local = form_.source == ScaleSource::local;
+    const Scaling scaling = form_.rule(local ? find_amax() : entry(form_.amax));
+    if (starts_group()) entry(form_.scales) = scaling.scale;
+    if (starts_group() && job_.buckets.tagged) {
+      const std::int32_t tag = job_.buckets.tag(job_.x.shape, span_.row);
+      std::memcpy(&entry(form_.scales) + 1, &tag, sizeof(tag));
+    }
+    return scaling.multiplier;
+  }
+
+  void encode(float multiplier) {
+    const Span next = span_.below(job_.x.shape);
+    for (std::int64_t column = span_.begin; column < used_end_; column += kRunLength) {
+      const int length = load_run(column);
+      if (form_.source == ScaleSource::given) {
+        std::transform(values_, values_ + length, values_, infinity_to_nan);
+      }
+      for (int first = 0; first < length; first += kPieceLength) {
+        const int count = std::min(kPieceLength, length - first);
+        if (next.batch < job_.x.shape.batches) {
+          prefetch_row(slice(job_.x, {next.batch, next.row, column + first, 1, count}), 0);
+        }
+        kernels_.encode(values_ + first, {&multiplier, true}, count, form_.codes.dtype,
+                        code_at(column + first));
+      }
     }
   }
-}
+
+  /// Returns the run's length. A row of one run is thus read once, for its amax and its codes.
+  int load_run(std::int64_t column) {
+    const std::int64_t length = std::min<std::int64_t>(kRunLength, used_end_ - column);
+    if (column != loaded_column_) {
+      load_row(kernels_, slice(job_.x, {span_.batch, span_.row, column, 1, length}), 0, values_);
+      loaded_column_ = column;
+    }
+    return static_cast<int>(length);
+  }
+
+  bool starts_group() const {
+    const bool first_row = span_.batch == 0 && span_.row == 0;
+    return span_.begin == 0 && (form_.granularity == Granularity::row || first_row);
+  }
+
+  float& entry(const ScaleMap& map) const { return *map.at(span_.batch, span_.row, 0); }
+
+  std::uint8_t* code_at(std::int64_t column) const {
+    return form_.codes.at<std::uint8_t>(span_.batch, span_.row, 0) + column;
+  }
+
+  alignas(kCacheLineBytes) float values_[kRunLength];
+  const RowCastJob& job_;
+  const CastForm& form_;
+  const Kernels& kernels_;
+  const Span span_;
+  const std::int64_t used_end_;
+  std::int64_t loaded_column_ = -1;
+};
 
 }  // namespace
 
 void cast_rows(const RowCastJob& job, const Machine& machine) {
   const Shape shape = job.x.shape;
-  const Grid bands{shape, ceil_div<std::int64_t>(kRunLength, shape.columns), shape.columns};
+  // Bands run on from one matrix into the next, since the codec's matrices may be one short row.
+  const Grid bands{{1, shape.batches * shape.rows, shape.columns},
+                   ceil_div<std::int64_t>(kRunLength, shape.columns),
+                   job.form.source == ScaleSource::local ? shape.columns : kLongestSpan};
   for_each_region(bands, machine.threads, [&](const Region& band) {
-    for (std::int64_t row = band.row; row < band.row + band.rows; ++row) {
-      cast_row(job, band.batch, row, machine.kernels);
+    Span span{band.row / shape.rows, band.row % shape.rows, band.column,
+              band.column + band.columns};
+    for (std::int64_t i = 0; i < band.rows; ++i, span = span.below(shape)) {
+      SpanCast(job, machine.kernels, span).run();
     }
   });
 }

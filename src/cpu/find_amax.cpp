@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <atomic>
 
 #include "cpu/jobs.h"
 #include "cpu/regions.h"
+#include "cpu/shared_amax.h"
 #include "cpu/strided.h"
 
 namespace octavo::cpu {
@@ -10,15 +10,6 @@ namespace {
 
 /// Half a run, so that the columns' amaxes fit the cache beside the values.
 constexpr int kRegionColumns = kRunLength / 2;
-
-/// Regions share groups, but a maximum is the same in any order.
-void raise_shared(float& shared, float amax) {
-  const std::atomic_ref<float> entry(shared);
-  float seen = entry.load(std::memory_order_relaxed);
-  while (bits_of(seen) < bits_of(amax) &&
-         !entry.compare_exchange_weak(seen, amax, std::memory_order_relaxed)) {
-  }
-}
 
 void find_in_region(const AmaxJob& job, const Region& region, const Kernels& kernels) {
   const View x = slice(job.x, region);

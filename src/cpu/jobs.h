@@ -16,7 +16,8 @@ void cast_rows(const RowCastJob& job, const Machine& machine);
 void cast_tiles(const TileCastJob& job, const Machine& machine);
 void sum_rows(const View& x, const View& out, const Machine& machine);
 void copy_codes(const View& from, const View& to, const Machine& machine);
-void dequantize(const QuantizedView& x, const View& out, const Machine& machine);
+void scan_buckets(const BucketScanJob& job);
+void dequantize(const DequantizeJob& job, const Machine& machine);
 void multiply(const GemmJob& job, const Machine& machine);
 
 }  // namespace octavo::cpu
