@@ -73,6 +73,10 @@ View Call::take_floats(Shape shape) {
                           shape);
 }
 
+std::int64_t* Call::take_offsets(std::int64_t count) {
+  return static_cast<std::int64_t*>(take(count * std::int64_t{sizeof(std::int64_t)}));
+}
+
 void Call::expect_products(int count) {
   dirty_counters_ = {static_cast<std::uint32_t*>(take_floats({1, 1, count}).data), count};
 }

@@ -30,6 +30,7 @@ class Call {
   View take_codes(DType dtype, Shape shape);
   /// Contiguous.
   View take_floats(Shape shape);
+  std::int64_t* take_offsets(std::int64_t count);
 
   /// Has the next cast zero the tile counters of this many products.
   void expect_products(int count);

@@ -112,6 +112,17 @@ void Checks::vector(std::string_view name, const View& view, std::int64_t length
   }
 }
 
+void Checks::word_rows(std::string_view name, const View& bytes) const {
+  constexpr int kWordBytes = 4;
+  memory(name, bytes);
+  if (bytes.shape.elements() == 0) return;
+  if (reinterpret_cast<std::uintptr_t>(bytes.data) % kWordBytes != 0 ||
+      (bytes.shape.rows > 1 && bytes.strides.row % kWordBytes != 0)) {
+    fail(name, " starts at ", bytes.data, " and has a row stride of ", bytes.strides.row,
+         ", but both must be multiples of 4; copy it");
+  }
+}
+
 void Checks::shape(std::string_view name, const View& view, Shape wanted) const {
   if (view.shape != wanted) fail(name, " has the shape ", view.shape, ", but must be ", wanted);
 }

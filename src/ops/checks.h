@@ -35,12 +35,14 @@ class Checks {
                         bool scale_is_given = false) const;
   /// One row of floats.
   void vector(std::string_view name, const View& view, std::int64_t length) const;
+  /// Rows of bytes in which 32-bit words can be read in place.
+  void word_rows(std::string_view name, const View& bytes) const;
 
   void shape(std::string_view name, const View& view, Shape wanted) const;
+  void no_overlap(std::string_view part, std::string_view name, const View& view) const;
 
  private:
   void memory(std::string_view name, const View& view) const;
-  void no_overlap(std::string_view part, std::string_view name, const View& view) const;
 
   std::string_view operation_;
 };
