@@ -1,6 +1,7 @@
 // The private module octavo._core. Its callers allocate every output.
 #include <nanobind/nanobind.h>
 
+#include "bindings/codec.h"
 #include "bindings/tensors.h"
 #include "layers/linear.h"
 #include "octavo/matmul.h"
@@ -29,7 +30,8 @@ void dequantize_tensor(handle host, handle data, handle scale, Granularity granu
   Tensors tensors("dequantize");
   const QuantizedView x{tensors.stack("data", data), tensors.stack("scale", scale), granularity};
   const View result = tensors.stack("dtype", out);
-  tensors.run(host, [&](const Context& context) { dequantize(x, result, context); });
+  tensors.run(host, Workspace::none,
+              [&](const Context& context) { dequantize(x, result, context); });
 }
 
 void multiply_tensors(handle host, handle a_data, handle a_scale, Granularity a_granularity,
@@ -101,6 +103,7 @@ void define(nb::module_& module) {
   module.def("built_with_cuda", built_with_cuda);
   module.def("quantize", quantize_tensor);
   module.def("dequantize", dequantize_tensor);
+  define_codec(module);
   module.def("matmul", multiply_tensors, "host"_a, "a_data"_a, "a_scale"_a, "a_granularity"_a,
              "b_data"_a, "b_scale"_a, "b_granularity"_a, "bias"_a.none(), "out"_a,
              "fast_accumulation"_a);

@@ -90,6 +90,11 @@ View Tensors::view_of(std::string_view name, nb::handle tensor, int row_begin) {
                            "values in float32, float16 or bfloat16, and codes in float8_e4m3fn or ",
                            "float8_e5m2");
   }
+  return lay_out(name, described, *dtype, row_begin);
+}
+
+View Tensors::lay_out(std::string_view name, const DLTensor& described, DType dtype,
+                      int row_begin) const {
   const int last = described.ndim - 1;
   const int first_row = row_begin < 0 ? described.ndim + row_begin : row_begin;
   const auto batch = merged_axis(described, 0, first_row);
@@ -99,7 +104,7 @@ View Tensors::view_of(std::string_view name, nb::handle tensor, int row_begin) {
     check_.fail("the leading dimensions of ", name, " aren't evenly spaced; make it contiguous");
   }
   return {address_of(described),
-          *dtype,
+          dtype,
           {batch->length, row->length, column->length},
           {batch->stride, row->stride, column->stride}};
 }
@@ -111,6 +116,18 @@ View Tensors::matrix(std::string_view name, nb::handle tensor) { return view_of(
 std::optional<View> Tensors::optional_matrix(std::string_view name, nb::handle tensor) {
   if (tensor.is_none()) return std::nullopt;
   return matrix(name, tensor);
+}
+
+codec::Payload Tensors::payload(std::string_view name, nb::handle tensor) {
+  const DLTensor described = describe(name, tensor);
+  if (described.dtype.code != kDLUInt || described.dtype.bits != 8) {
+    check_.fail<TypeError>(name, " is ", attribute_text(tensor, "dtype"), ", but must be uint8");
+  }
+  const View bytes = lay_out(name, described, DType::e4m3, 0);
+  if (bytes.shape.elements() > 0 && !is_row_major(bytes)) {
+    check_.fail(name, " has a column stride of ", bytes.strides.column, "; make it contiguous");
+  }
+  return {bytes.data, bytes.shape.rows, bytes.shape.columns, bytes.strides.row};
 }
 
 Context Tensors::make_context(nb::handle host) const {

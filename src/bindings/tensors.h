@@ -4,14 +4,19 @@
 #include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
+#include "octavo/codec.h"
 #include "octavo/context.h"
 #include "octavo/view.h"
 #include "ops/checks.h"
 
 namespace octavo::bindings {
+
+/// Measuring a workspace is a dry run of the operation, which one that needs none can skip.
+enum class Workspace : std::uint8_t { none, measured };
 
 /// The tensors of one call, which must share a device. The views live as long as the tensors.
 class Tensors {
@@ -23,22 +28,30 @@ class Tensors {
   /// The last dimension is the row; those before it must merge into one.
   View matrix(std::string_view name, nanobind::handle tensor);
   std::optional<View> optional_matrix(std::string_view name, nanobind::handle tensor);
+  /// A matrix of uint8 with contiguous rows.
+  codec::Payload payload(std::string_view name, nanobind::handle tensor);
 
   /// Runs `operation(context)` on the tensors' device and the framework's current stream there.
   /// `host` supplies the rest: `host.threads()`, and `host.workspace(like, bytes)`.
   template <typename Operation>
-  void run(nanobind::handle host, const Operation& operation) {
+  void run(nanobind::handle host, Workspace need, const Operation& operation) {
     Context context = make_context(host);
-    const nanobind::object workspace =
-        attach_workspace(host, workspace_bytes(context, operation), context);
+    const std::size_t bytes = need == Workspace::none ? 0 : workspace_bytes(context, operation);
+    const nanobind::object workspace = attach_workspace(host, bytes, context);
     const nanobind::gil_scoped_release unlocked;
     operation(context);
+  }
+
+  template <typename Operation>
+  void run(nanobind::handle host, const Operation& operation) {
+    run(host, Workspace::measured, operation);
   }
 
  private:
   DLTensor describe(std::string_view name, nanobind::handle tensor);
   /// Rows start at dimension `row_begin`, which counts from the end if it is negative.
   View view_of(std::string_view name, nanobind::handle tensor, int row_begin);
+  View lay_out(std::string_view name, const DLTensor& described, DType dtype, int row_begin) const;
   Context make_context(nanobind::handle host) const;
   nanobind::object attach_workspace(nanobind::handle host, std::size_t bytes, Context& context);
 
