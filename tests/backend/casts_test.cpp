@@ -176,7 +176,7 @@ TEST_P(Casts, ResetCountersOnTheSide) {
     const QuantizedTensor rows = output(Granularity::row);
     const QuantizedTensor blocks = output(Granularity::block);
     ASSERT_TRUE(resets_counters([&](CounterReset reset) {
-      const RowCastPlan plan = plan_row_cast(shape.columns, DType::bfloat16).value();
+      const RowCastPlan plan = plan_row_cast(shape, DType::bfloat16, /*in_one_cluster=*/true);
       backend()->cast_rows({x.view(), local_form(rows, kRule), plan, reset});
     })) << join("cast_rows of ", shape);
     ASSERT_TRUE(resets_counters([&](CounterReset reset) {

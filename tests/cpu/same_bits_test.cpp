@@ -11,6 +11,7 @@
 #include "harness/cast_forms.h"
 #include "harness/compare.h"
 #include "harness/random.h"
+#include "numerics/wire_format.h"
 
 namespace octavo::test {
 namespace {
@@ -78,10 +79,37 @@ TEST_F(SameBits, FromCastRowsAndDequantize) {
       QuantizedTensor rows = output(Granularity::row, kAligned);
       Tensor again(kCpu, dtype, kShape, kOdd);
       backend.cast_rows({x.view(), local_form(rows, kRule), {}, {}});
-      backend.dequantize(rows.view(), again.view());
+      backend.dequantize({rows.codes.view(), ScaleMap::of(rows.view()), again.view()});
       return outputs(rows.codes, rows.scales, again);
     }));
   }
+}
+
+TEST_F(SameBits, FromTwoPassesOverBucketsAndBack) {
+  constexpr Shape kLong{2, 2, 70004};  // a row is more than one thread's share
+  const Tensor x(kCpu, random_.activations(DType::float16, kLong), kOdd);
+  EXPECT_TRUE(is_reproducible([&](const Backend& backend) {
+    auto rows =
+        QuantizedTensor::poisoned(kCpu, DType::e5m2, kLong, Granularity::row, kOdd, kPacked);
+    Tensor amax(kCpu, Array(DType::float32, rows.scales.view().shape));
+    Tensor again(kCpu, DType::bfloat16, kLong);
+    RowCastJob job{x.view(),
+                   local_form(rows, wire_rule(DType::e5m2, false)),
+                   {},
+                   {},
+                   {.unused_columns = 5001}};
+    job.form.source = ScaleSource::amax;
+    job.form.amax = ScaleMap::of(amax.view(), Granularity::row);
+    for (const bool only_measures : {true, false}) {
+      job.only_measures = only_measures;
+      backend.cast_rows(job);
+    }
+    backend.dequantize({.codes = job.form.codes,
+                        .scales = job.form.scales,
+                        .out = again.view(),
+                        .from_wire = true});
+    return outputs(amax, rows.codes, rows.scales, again);
+  }));
 }
 
 TEST_F(SameBits, FromCastTiles) {

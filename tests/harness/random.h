@@ -10,6 +10,10 @@ namespace octavo::test {
 
 class Random {
  public:
+  Random() = default;
+  /// The product keeps the sequences of neighbouring seeds apart.
+  explicit Random(std::uint64_t seed) : state_(seed * 0x9E3779B97F4A7C15U) {}
+
   /// The upper half of a linear congruential generator with Knuth's constants.
   std::uint32_t bits() {
     state_ = state_ * 6364136223846793005U + 1442695040888963407U;

@@ -42,6 +42,8 @@ inline constexpr Layout kOneRow{"one row repeated", Layout::Lines::shared};
 inline constexpr Layout kOneColumn{"one column repeated", Layout::Lines::shared, true};
 
 inline constexpr Layout kRowMajorLayouts[] = {kAligned, kPacked, kOdd, kShifted};
+inline constexpr Layout kOddStartLayouts[] = {
+    kPacked, kShifted, {"packed rows from 3 past aligned", Layout::Lines::packed, false, 1, 3}};
 inline constexpr Layout kCodeLayouts[] = {kAligned,        kPacked,        kOdd,       kShifted,
                                           kAlignedColumns, kPackedColumns, kOddColumns};
 inline constexpr Layout kScaleLayouts[] = {kPacked, kPackedColumns, kScattered, kOddColumns};

@@ -4,6 +4,7 @@
 
 #include "harness/device_test.h"
 #include "harness/reference.h"
+#include "harness/row_shapes.h"
 #include "octavo/quantize.h"
 
 namespace octavo::test {
@@ -58,6 +59,18 @@ TEST_P(Dequantize, AwkwardShapes) {
       ASSERT_TRUE(matches(input(shape, granularity), random_.pick(kFloatTypes)));
     }
   }
+}
+
+TEST_P(Dequantize, RowsOfAnyLengthFromAnyStart) {
+  const auto check = [&](Shape shape) {
+    const QuantizedArray x = input(shape, Granularity::row, false);
+    for (const DType dtype : kFloatTypes) {
+      const Layout layout = random_.pick(kRowMajorLayouts);
+      ASSERT_TRUE(matches(x, dtype, layout, random_.pick(kOddStartLayouts)));
+    }
+  };
+  for (const Shape shape : short_row_shapes()) ASSERT_NO_FATAL_FAILURE(check(shape));
+  for (const Shape shape : kLongRowShapes) ASSERT_NO_FATAL_FAILURE(check(shape));
 }
 
 TEST_P(Dequantize, EveryCodeWithExtremeScales) {

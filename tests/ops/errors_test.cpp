@@ -1,34 +1,18 @@
 // Each test starts from arguments that are right, and makes one of them wrong.
 #include <cstddef>
-#include <functional>
 #include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "harness/device_test.h"
+#include "harness/throws.h"
 #include "octavo/error.h"
 #include "octavo/matmul.h"
 #include "octavo/quantize.h"
 
 namespace octavo::test {
 namespace {
-
-using Operation = std::function<void(const Context&)>;
-
-template <typename Error>
-Verdict throws(const Operation& operation, const Context& context, std::string_view part) {
-  try {
-    operation(context);
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    if (message.starts_with("octavo.") && message.find(part) != std::string_view::npos) {
-      return testing::AssertionSuccess();
-    }
-    return testing::AssertionFailure() << "it said: " << message;
-  }
-  return testing::AssertionFailure() << "it threw nothing";
-}
 
 struct Arguments {
   View x;

@@ -7,6 +7,7 @@
 
 #include "harness/device_test.h"
 #include "harness/reference.h"
+#include "harness/row_shapes.h"
 
 namespace octavo::test {
 namespace {
@@ -67,6 +68,14 @@ class Quantize : public OnEachDevice {
     });
   }
 
+  /// Rows that start anywhere within 16 bytes, into the layout of codes that Python asks for or
+  /// another.
+  Verdict matches_from_odd_starts(Shape shape, DType dtype, Case c) {
+    c.x_layout = random_.pick(kOddStartLayouts);
+    if (random_.between(0, 1) == 0) c.code_layout = random_.pick(kRowMajorLayouts);
+    return matches(random_.activations(dtype, shape), c);
+  }
+
   /// Every dtype, option and layout, and the awkward shapes. The simplest cases come first.
   void check_granularity(Granularity granularity) {
     for (const Option option : kOptions) {
@@ -119,6 +128,28 @@ TEST_P(Quantize, RowsOfAnyLength) {
             {Granularity::row, random_.pick(kFp8Types), Option::none, layout, kAligned, kPacked}));
       }
     }
+  }
+}
+
+TEST_P(Quantize, ShortRowsFromOddStarts) {
+  for (const Shape shape : short_row_shapes()) {
+    for (const DType dtype : kFloatTypes) {
+      ASSERT_TRUE(matches_from_odd_starts(shape, dtype, draw(Granularity::row)));
+    }
+    ASSERT_TRUE(
+        matches_from_odd_starts(shape, random_.pick(kFloatTypes), draw(Granularity::tensor)));
+  }
+}
+
+TEST_P(Quantize, LongRowsFromOddStarts) {
+  for (const Shape shape : kLongRowShapes) {
+    Case c = draw(Granularity::row);
+    c.option = Option::none;
+    for (const DType dtype : kFloatTypes) ASSERT_TRUE(matches_from_odd_starts(shape, dtype, c));
+    c.option = Option::given_scale;
+    ASSERT_TRUE(matches_from_odd_starts(shape, random_.pick(kFloatTypes), c));
+    ASSERT_TRUE(
+        matches_from_odd_starts(shape, random_.pick(kFloatTypes), draw(Granularity::tensor)));
   }
 }
 
