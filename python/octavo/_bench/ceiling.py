@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from octavo._bench.compiling import compile_static
 from octavo._bench.harness import measure
 from octavo._bench.results import Result
-from octavo._bench.suite import Case, Contender, Decibels, Trial, WrongResultError
+from octavo._bench.suite import GIGABYTES, Case, Contender, Decibels, Trial, WrongResultError
 from octavo._bench.timers import GraphReplay, Outputs
 
 CAST = "compiled cast"
@@ -21,8 +22,7 @@ def measure_ceiling(device: torch.device, elements: int = 2**30) -> Result:
 
     def prepare() -> Trial:
         x = torch.randn(elements, dtype=torch.bfloat16, device=device)
-        # A pool of compiler processes would compete with the timing loops that follow.
-        cast = torch.compile(_cast, fullgraph=True, options={"compile_threads": 1})
+        cast = compile_static(_cast)
 
         def check(outputs: Outputs) -> Decibels:
             result, expected = (t[-_CHECKED_ELEMENTS:].float() for t in (outputs[0], x))
@@ -35,3 +35,8 @@ def measure_ceiling(device: torch.device, elements: int = 2**30) -> Result:
     moved_bytes = elements * (torch.bfloat16.itemsize + torch.float8_e4m3fn.itemsize)
     case = Case((elements,), moved_bytes, [Contender(CAST, prepare, peer=True)])
     return measure(case, device, GraphReplay)
+
+
+def ceiling_rate(ceiling: Result | None) -> float | None:
+    """In GB/s, if it was measured."""
+    return ceiling.rate(CAST, GIGABYTES) if ceiling and ceiling.timings else None

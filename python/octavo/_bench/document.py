@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import torch
 
 import octavo
-from octavo._bench.ceiling import CAST
-from octavo._bench.results import Result, summarize
-from octavo._bench.suite import GIGABYTES, Suite, Unit
+from octavo._bench.results import Result, octavo_names, summarize, worst_share
+from octavo._bench.suite import Series, Suite, Unit
 
 Json = dict[str, object]
 
@@ -25,27 +24,33 @@ def versions() -> dict[str, str | None]:
     }
 
 
-def _timing(result: Result, name: str, unit: Unit) -> Json:
+def _timing(result: Result, name: str, unit: Unit, ceiling: float | None) -> Json:
     timing = result.timings[name]
     return {
         "median_seconds": timing.median,
         "spread": timing.spread,
         "rate": result.rate(name, unit),
+        "share_of_ceiling": result.share(name, ceiling) if ceiling else None,
         "signal_to_noise_db": timing.signal_to_noise,
     }
 
 
-def _case(result: Result, unit: Unit) -> Json:
+def _case(series: Series, result: Result, unit: Unit, ceiling: float | None) -> Json:
+    ceiling = ceiling if series.memory_bound else None
     return {
+        "series": series.name,
         "shape": result.case.shape,
-        "timings": {name: _timing(result, name, unit) for name in result.timings},
+        "dtype": result.case.dtype_name,
+        "variant": result.case.variant,
+        "timings": {name: _timing(result, name, unit, ceiling) for name in result.timings},
         "left_out": result.left_out,
     }
 
 
-def _comparison(results: Sequence[Result], ours: str, peer: str) -> Json:
+def _comparison(series: Series, results: Sequence[Result], ours: str, peer: str) -> Json:
     geometric_mean, worst = summarize(results, ours, peer) or (None, None)
     return {
+        "series": series.name,
         "octavo": ours,
         "peer": peer,
         "ratios": [result.ratio(ours, peer) for result in results],
@@ -54,14 +59,28 @@ def _comparison(results: Sequence[Result], ours: str, peer: str) -> Json:
     }
 
 
-def suite_json(suite: Suite, results: Sequence[Result]) -> Json:
+def suite_json(
+    suite: Suite, measured: Sequence[tuple[Series, Sequence[Result]]], ceiling: float | None
+) -> Json:
+    cases: list[Json] = []
+    comparisons: list[Json] = []
+    shares: list[Json] = []
+    for series, results in measured:
+        cases += (_case(series, result, suite.unit, ceiling) for result in results)
+        comparisons += (_comparison(series, results, *pair) for pair in series.comparisons)
+        if series.memory_bound and ceiling:
+            shares += (
+                {
+                    "series": series.name,
+                    "octavo": ours,
+                    "worst": worst_share(results, ours, ceiling),
+                }
+                for ours in octavo_names(results)
+            )
     return {
-        "axes": suite.axes,
+        "axes": suite.series[0].axes,
         "unit": suite.unit.name,
-        "cases": [_case(result, suite.unit) for result in results],
-        "comparisons": [_comparison(results, *pair) for pair in suite.comparisons],
+        "cases": cases,
+        "comparisons": comparisons,
+        "shares": shares,
     }
-
-
-def ceiling_json(ceiling: Result | None) -> float | None:
-    return ceiling.rate(CAST, GIGABYTES) if ceiling and ceiling.timings else None

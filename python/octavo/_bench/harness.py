@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from octavo._bench.results import Result, Timing
-from octavo._bench.suite import Case, Contender, Decibels, WrongResultError
+from octavo._bench.suite import SUSTAINED_TURN_SECONDS, Case, Contender, Decibels, WrongResultError
 from octavo._bench.timers import Call, Timer, WallClock
 
 ROUNDS = 10
-_TURN_SECONDS = {"cuda": 0.03, "cpu": 0.002}
+_CPU_TURN_SECONDS = 0.002
+_MAX_CACHED_BYTES = 2**33
 
 
 class OctavoFailedError(Exception):
@@ -72,12 +73,18 @@ def _race(entrants: dict[str, _Entrant], shortest_turn: float) -> dict[str, Timi
 
 
 def measure(
-    case: Case, device: torch.device, gpu_timer: Callable[[Sequence[Call]], Timer]
+    case: Case,
+    device: torch.device,
+    gpu_timer: Callable[[Sequence[Call]], Timer],
+    gpu_turn_seconds: float = SUSTAINED_TURN_SECONDS,
 ) -> Result:
     """Times the contenders that pass their checks. The result holds on to no tensor."""
-    # Hands back the memory of the case before, whose blocks have the wrong sizes for this one.
-    torch.cuda.empty_cache()
-    make_timer = gpu_timer if device.type == "cuda" else WallClock
+    on_gpu = device.type == "cuda"
+    # A capture can't reclaim what earlier cases left, but freeing takes longer than a small case.
+    if on_gpu and torch.cuda.memory_reserved(device) > _MAX_CACHED_BYTES:
+        torch.cuda.empty_cache()
+    make_timer = gpu_timer if on_gpu else WallClock
+    turn_seconds = gpu_turn_seconds if on_gpu else _CPU_TURN_SECONDS
     entrants, left_out = {}, {}
     for contender in case.contenders:
         try:
@@ -87,5 +94,5 @@ def measure(
             if not contender.peer:
                 raise OctavoFailedError(f"{contender.name} at {case.label}: {reason}") from error
             left_out[contender.name] = reason
-    timings = _race(entrants, _TURN_SECONDS[device.type]) if entrants else {}
+    timings = _race(entrants, turn_seconds) if entrants else {}
     return Result(case, timings, left_out)

@@ -1,10 +1,14 @@
 """What was measured, and the figures that follow from it."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from octavo._bench.suite import Case, Decibels, Unit
+from octavo._bench.suite import GIGABYTES, Case, Decibels, Unit
+
+# From here on, neither the launch nor the L2 cache decides a cast's time.
+LARGE_ELEMENTS = 32_000_000
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Result:
     def rate(self, name: str, unit: Unit) -> float:
         return self.case.work / self.timings[name].median / unit.work_per_second
 
+    def share(self, name: str, ceiling: float) -> float:
+        """Of a ceiling in GB/s, for a case whose work is in bytes."""
+        return self.rate(name, GIGABYTES) / ceiling
+
     def ratio(self, ours: str, peer: str) -> float | None:
         """How many times as fast as the peer Octavo is, if the peer ran."""
         if peer not in self.timings:
@@ -45,3 +53,14 @@ def summarize(results: Sequence[Result], ours: str, peer: str) -> tuple[float, f
     """The geometric mean and the worst of the ratios, over the cases in which the peer ran."""
     ratios = [ratio for result in results if (ratio := result.ratio(ours, peer)) is not None]
     return (statistics.geometric_mean(ratios), min(ratios)) if ratios else None
+
+
+def octavo_names(results: Sequence[Result]) -> list[str]:
+    contenders = (contender for result in results for contender in result.case.contenders)
+    return list(dict.fromkeys(contender.name for contender in contenders if not contender.peer))
+
+
+def worst_share(results: Sequence[Result], ours: str, ceiling: float) -> float | None:
+    """The lowest share of the ceiling among the large shapes, if there are any."""
+    large = (result for result in results if math.prod(result.case.shape) >= LARGE_ELEMENTS)
+    return min((result.share(ours, ceiling) for result in large), default=None)

@@ -10,6 +10,13 @@ from octavo._bench.timers import Call, Outputs, Timer
 Shape = tuple[int, ...]
 Decibels = dict[str, float]
 
+# Long enough for the card to settle at the clock speed that its power limit allows.
+SUSTAINED_TURN_SECONDS = 0.03
+
+
+def words(*parts: str | None) -> str:
+    return " ".join(filter(None, parts))
+
 
 class WrongResultError(Exception):
     """A check's verdict on a contender's outputs."""
@@ -34,6 +41,8 @@ class Contender:
     """Draws inputs of its own, so that what another contender left in memory can't pass a check."""
     peer: bool = False
     """A peer that fails is left out. Any other failure ends the run."""
+    precompile: Callable[[], None] | None = None
+    """Fills the compiler's cache on disk for `prepare`. It may run in another process."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +51,21 @@ class Case:
     work: int
     """Operations or bytes, as the suite's unit has it."""
     contenders: Sequence[Contender]
+    dtype: torch.dtype | None = None
+    variant: str | None = None
+    """What else sets the case apart from others of its shape."""
+
+    @property
+    def dtype_name(self) -> str | None:
+        return None if self.dtype is None else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def label_without_dtype(self) -> str:
+        return words(",".join(map(str, self.shape)), self.variant)
 
     @property
     def label(self) -> str:
-        return ",".join(map(str, self.shape))
+        return words(self.label_without_dtype, self.dtype_name)
 
 
 @dataclass(frozen=True)
@@ -59,13 +79,39 @@ GIGABYTES = Unit("GB/s", 1e9)
 
 
 @dataclass(frozen=True)
-class Suite:
-    name: str
+class Series:
+    """Cases that are timed alike and share their tables."""
+
     axes: tuple[str, ...]
     gpu_shapes: Sequence[Shape]
     cpu_shapes: Sequence[Shape]
     cases: Callable[[Shape, torch.device], Iterable[Case]]
-    comparisons: Sequence[tuple[str, str]]
-    """Pairs of contenders: Octavo's, then the peer that it is like."""
-    unit: Unit
     gpu_timer: Callable[[Sequence[Call]], Timer]
+    gpu_turn_seconds: float = SUSTAINED_TURN_SECONDS
+    comparisons: Sequence[tuple[str, str]] = ()
+    """Pairs of contenders: Octavo's, then the peer that it is like."""
+    memory_bound: bool = False
+    """Whether Octavo's rates are also given as shares of the ceiling."""
+    name: str | None = None
+    """Needed where a suite has several."""
+
+    def plan(self, shapes: Sequence[Shape], device: torch.device) -> list[Case]:
+        """The cases for those of `shapes` that fit the axes or, given none, for the usual ones."""
+        shapes = shapes or (self.gpu_shapes if device.type == "cuda" else self.cpu_shapes)
+        fitting = [shape for shape in shapes if len(shape) == len(self.axes)]
+        return [case for shape in fitting for case in self.cases(shape, device)]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    unit: Unit
+    series: Sequence[Series]
+
+    @property
+    def forms(self) -> str:
+        """The ways to write a shape."""
+        return " or ".join(dict.fromkeys(",".join(series.axes) for series in self.series))
+
+    def takes(self, shape: Shape) -> bool:
+        return any(len(shape) == len(series.axes) for series in self.series)

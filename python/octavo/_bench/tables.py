@@ -8,9 +8,9 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from octavo._bench.ceiling import CAST
-from octavo._bench.results import Result, summarize
-from octavo._bench.suite import GIGABYTES, Suite, Unit
+from octavo._bench.ceiling import CAST, ceiling_rate
+from octavo._bench.results import LARGE_ELEMENTS, Result, octavo_names, summarize, worst_share
+from octavo._bench.suite import GIGABYTES, Series, Suite, Unit, words
 
 _ABSENT = "-"
 
@@ -28,15 +28,38 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
+def _entered(results: Sequence[Result], name: str) -> list[Result]:
+    return [result for result in results if name in result.timings or name in result.left_out]
+
+
 def _speed(result: Result, name: str, unit: Unit) -> tuple[str, str]:
     if name not in result.timings:
         return _ABSENT, _ABSENT
     return _figure(result.timings[name].median * 1e6), _figure(result.rate(name, unit))
 
 
-def _comparison(suite: Suite, results: Sequence[Result], ours: str, peer: str) -> Group:
-    unit = suite.unit
-    axes = ",".join(suite.axes)
+def _shares(axes: str, results: Sequence[Result], ours: str, ceiling: float | None) -> Table:
+    """A line for each shape, with the dtypes side by side. Without a ceiling it has rates."""
+    by_dtype: dict[str | None, list[Result]] = defaultdict(list)
+    for result in results:
+        by_dtype[result.case.dtype_name].append(result)
+    second = "share" if ceiling else GIGABYTES.name
+    table = _table(axes, *(text for dtype in by_dtype for text in (f" {dtype} us", second)))
+    for line in zip(*by_dtype.values(), strict=True):
+        cells = []
+        for result in line:
+            microseconds, rate = _speed(result, ours, GIGABYTES)
+            cells += [microseconds, f" {result.share(ours, ceiling):.1%}" if ceiling else rate]
+        table.add_row(line[0].case.label_without_dtype, *cells)
+    if ceiling and worst_share(results, ours, ceiling) and table.row_count > 1:
+        worst = (worst_share(column, ours, ceiling) for column in by_dtype.values())
+        cells = [text for share in worst for text in ("", f"{share:.1%}")]
+        table.add_section()
+        table.add_row(f"worst from {LARGE_ELEMENTS // 10**6}M", *cells)
+    return table
+
+
+def _comparison(axes: str, unit: Unit, results: Sequence[Result], ours: str, peer: str) -> Table:
     table = _table(axes, "octavo us", unit.name, "peer us", unit.name, "spread", "ratio")
     for result in results:
         ratio = result.ratio(ours, peer)
@@ -52,10 +75,10 @@ def _comparison(suite: Suite, results: Sequence[Result], ours: str, peer: str) -
         table.add_section()
         for label, ratio in zip(("geometric mean", "worst"), summary, strict=True):
             table.add_row(label, *[""] * (len(table.columns) - 2), f"{ratio:.3f}")
-    return Group(f"{suite.name}: {ours} beside {peer}", table)
+    return table
 
 
-def _signal_to_noise(suite: Suite, results: Sequence[Result]) -> Group:
+def _signal_to_noise(title: str, results: Sequence[Result]) -> Group:
     lowest: dict[str, dict[str, float]] = defaultdict(dict)
     for result in results:
         for name, timing in result.timings.items():
@@ -64,35 +87,43 @@ def _signal_to_noise(suite: Suite, results: Sequence[Result]) -> Group:
     table = _table("contender", *next(iter(lowest.values())))
     for name, outputs in lowest.items():
         table.add_row(name, *(f" {decibels:.1f}" for decibels in outputs.values()))
-    return Group(f"{suite.name}: lowest signal to noise, dB", table)
+    return Group(f"{title}: lowest signal to noise, dB", table)
 
 
-def _left_out(suite: Suite, results: Sequence[Result]) -> Group:
+def _left_out(title: str, results: Sequence[Result]) -> Group:
     labels: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in results:
         for name, reason in result.left_out.items():
             labels[name, reason].append(result.case.label)
-    lines = [f"{suite.name}: peers that were not timed"]
+    lines = [f"{title}: peers that were not timed"]
     for (name, reason), cases in labels.items():
-        where = "" if len(cases) == len(results) else f" at {' and '.join(cases)}"
+        where = "" if len(cases) == len(_entered(results, name)) else f" at {' and '.join(cases)}"
         lines.append(f"- {name}{where}: {reason}")
     return Group(*lines)
 
 
-def suite_tables(suite: Suite, results: Sequence[Result]) -> Iterator[RenderableType]:
+def series_tables(
+    suite: Suite, series: Series, results: Sequence[Result], ceiling: float | None
+) -> Iterator[RenderableType]:
+    title, axes = words(suite.name, series.name), ",".join(series.axes)
     shown = set()
-    for ours, peer in suite.comparisons:
+    if series.memory_bound:
+        for ours in octavo_names(results):
+            shown.add(ours)
+            yield Group(f"{title}: {ours}", _shares(axes, results, ours, ceiling))
+    for ours, peer in series.comparisons:
         # Without its peer, a table is of use only if no other has Octavo's times.
         if ours not in shown or summarize(results, ours, peer):
             shown.add(ours)
-            yield _comparison(suite, results, ours, peer)
+            table = _comparison(axes, suite.unit, _entered(results, peer), ours, peer)
+            yield Group(f"{title}: {ours} beside {peer}", table)
     if any(timing.signal_to_noise for result in results for timing in result.timings.values()):
-        yield _signal_to_noise(suite, results)
+        yield _signal_to_noise(title, results)
     if any(result.left_out for result in results):
-        yield _left_out(suite, results)
+        yield _left_out(title, results)
 
 
 def ceiling_line(ceiling: Result) -> str:
     if CAST in ceiling.left_out:
         return f"No ceiling was measured. The {CAST}: {ceiling.left_out[CAST]}"
-    return f"Ceiling: {ceiling.rate(CAST, GIGABYTES):.0f} GB/s, by a {CAST} from bf16 to FP8"
+    return f"Ceiling: {ceiling_rate(ceiling):.0f} GB/s, by a {CAST} from bf16 to FP8"

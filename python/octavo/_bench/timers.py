@@ -1,8 +1,11 @@
 """The two ways to time: CUDA graph replay for kernels, the wall clock for layers."""
 
+import functools
+import gc
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -11,8 +14,8 @@ from torch import Tensor
 Outputs = tuple[Tensor, ...]
 Call = Callable[[], Outputs]
 
-# Long enough to hide the gap between two replays.
-_GRAPH_SECONDS = 2e-3
+# About 100 us, in which the host launches the first replay.
+_HEAD_START_CYCLES = 200_000
 # Inputs that this many sets can't push out of L2 are so small that the launch is what is timed.
 _MAX_INPUT_SETS = 256
 
@@ -29,12 +32,44 @@ class Timer(Protocol):
         """How long that many laps take together."""
 
 
-def input_sets(set_bytes: int, device: torch.device) -> int:
+def input_sets(set_bytes: int, device: torch.device, limit: int = _MAX_INPUT_SETS) -> int:
     """How many sets of inputs to rotate over, so that none is in L2 when its turn comes again."""
     if device.type != "cuda":
         return 1
     cache_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
-    return min(math.ceil(2 * cache_bytes / set_bytes), _MAX_INPUT_SETS)
+    return min(math.ceil(2 * cache_bytes / set_bytes), limit)
+
+
+@contextmanager
+def _poisoned_allocations() -> Iterator[None]:
+    """PyTorch's deterministic mode fills each new tensor with NaN, or with the largest integer."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public switch also imports the compiler stack, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+@functools.cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    """One for all graphs, because the allocator caches blocks for each stream apart."""
+    return torch.cuda.Stream(device_index)
+
+
+@contextmanager
+def _capture(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """`torch.cuda.graph` on the current stream, without emptying the allocator's cache."""
+    graph.capture_begin()
+    # Collecting an earlier graph now would invalidate this one.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        graph.capture_end()
 
 
 class WallClock:
@@ -47,7 +82,8 @@ class WallClock:
         self.seconds(1)
 
     def outputs(self) -> Outputs:
-        return self._calls[0]()
+        with _poisoned_allocations():
+            return self._calls[0]()
 
     def seconds(self, laps: int) -> float:
         start = self._time_when_idle()
@@ -65,18 +101,23 @@ class WallClock:
 class GraphReplay:
     """The device's time alone. A lap is one replay of a graph that holds every call."""
 
+    # Long enough to hide the gap between two replays.
+    GRAPH_SECONDS = 2e-3
+    MAX_CALLS = 1024
+
     def __init__(self, calls: Sequence[Call]) -> None:
         # The graph has only the addresses of the inputs. The calls keep them alive.
         self._calls = calls
         # cuBLAS sets up a workspace for each stream, so warm up on the one that will be captured.
-        stream = torch.cuda.Stream()
+        stream = _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            passes = math.ceil(_GRAPH_SECONDS / WallClock(calls).seconds(1))
+            passes = math.ceil(self.GRAPH_SECONDS / WallClock(calls).seconds(1))
+        passes = min(passes, math.ceil(self.MAX_CALLS / len(calls)))
         self.calls_per_lap = passes * len(calls)
 
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=stream):
+        with torch.cuda.stream(stream), _capture(self._graph):
             for _ in range(passes):
                 # Held for a whole pass, so that the outputs rotate through L2 as the inputs do.
                 outputs = [call() for call in calls]
@@ -92,6 +133,7 @@ class GraphReplay:
 
     def seconds(self, laps: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         start.record()
         for _ in range(laps):
             self._graph.replay()
@@ -99,3 +141,10 @@ class GraphReplay:
         end.synchronize()
         milliseconds: float = start.elapsed_time(end)
         return milliseconds / 1e3
+
+
+class ShortGraphReplay(GraphReplay):
+    """For hundreds of short cases, where capturing would otherwise take longer than timing."""
+
+    GRAPH_SECONDS = 1e-3
+    MAX_CALLS = 64

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo import Quantized, matmul, quantize
 from octavo._bench.reference import check_product
-from octavo._bench.suite import TERAFLOPS, Case, Contender, Shape, Suite, Trial
+from octavo._bench.suite import TERAFLOPS, Case, Contender, Series, Shape, Suite, Trial
 from octavo._bench.timers import Call, GraphReplay, input_sets
 from octavo._granularity import Granularity
 
@@ -107,8 +107,7 @@ def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
     yield Case(shape, 2 * math.prod(shape), contenders)
 
 
-SUITE = Suite(
-    name="gemm",
+_SERIES = Series(
     axes=("M", "N", "K"),
     gpu_shapes=[
         (16, 8192, 8192),
@@ -128,6 +127,6 @@ SUITE = Suite(
         *((f"octavo {name}", f"torch {name}") for name in _SCALINGS),
         ("octavo row", "bf16"),
     ],
-    unit=TERAFLOPS,
     gpu_timer=GraphReplay,
 )
+SUITE = Suite("gemm", TERAFLOPS, [_SERIES])

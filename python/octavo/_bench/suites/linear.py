@@ -11,7 +11,7 @@ from torch.nn import Linear, Module
 
 from octavo import convert
 from octavo._bench.reference import check_product
-from octavo._bench.suite import TERAFLOPS, Case, Contender, Decibels, Shape, Suite, Trial
+from octavo._bench.suite import TERAFLOPS, Case, Contender, Decibels, Series, Shape, Suite, Trial
 from octavo._bench.timers import Outputs, WallClock
 
 # A model pays for one call of autograd, not for one a layer.
@@ -80,8 +80,7 @@ def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
     yield Case(shape, 3 * 2 * math.prod(shape), contenders)
 
 
-SUITE = Suite(
-    name="linear",
+_SERIES = Series(
     axes=("tokens", "in", "out"),
     gpu_shapes=[(4096, 4096, 4096), (16384, 2048, 2048), (8192, 8192, 8192), (16384, 4096, 14336)],
     cpu_shapes=[(64, 128, 128), (128, 64, 256)],
@@ -90,6 +89,6 @@ SUITE = Suite(
         *((f"octavo {recipe}", "bf16") for recipe in _RECIPE_FLOORS_DB),
         *((f"octavo {recipe}", f"torchao {recipe}") for recipe in _RECIPE_FLOORS_DB),
     ],
-    unit=TERAFLOPS,
     gpu_timer=WallClock,
 )
+SUITE = Suite("linear", TERAFLOPS, [_SERIES])
