@@ -199,7 +199,7 @@ class TestCommand:
 
     def test_json_follows_from_its_times(self, device):
         shapes = ["--shape", "32,128,512", "--shape", "48,128,512"]
-        outcome = run(*shapes, "--device", device, "--json")
+        outcome = run("gemm", "linear", *shapes, "--device", device, "--json")
         assert outcome.exit_code == 0, outcome.stderr
         assert "geometric mean" in outcome.stderr
         document = json.loads(outcome.stdout)
@@ -254,10 +254,12 @@ class TestCommand:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            (["conv"], "'gemm' or 'linear'"),
+            (["conv"], "'gemm', 'linear', 'quantize' or 'codec'"),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),
             (["linear", "--shape", "2,3"], "tokens,in,out"),
+            (["quantize", "--shape", "2,3,4,5"], "rows,columns or experts,rows,columns"),
+            (["--shape", "2,3,4,5"], "M,N,K for gemm"),
             (["--device", "tpu"], "cpu, cuda or cuda:N"),
         ],
     )
