@@ -15,6 +15,7 @@ option(OCTAVO_CUDA "Build the Hopper kernels" ${octavo_found_nvcc})
 option(OCTAVO_PYTHON "Build the Python module" ${octavo_builds_wheel})
 option(OCTAVO_TESTS "Build the C++ tests" OFF)
 option(OCTAVO_CHECKED "Make a kernel trap where it would wait for ever on a barrier" OFF)
+option(OCTAVO_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
 option(OCTAVO_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -26,6 +27,13 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(OCTAVO_SANITIZE)
+  set(octavo_sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # Instrumented code takes several times as long to compile at -O3.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${octavo_sanitizers};-O1;-g1>")
+  add_link_options(${octavo_sanitizers})
+endif()
 
 function(octavo_set_warnings target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow>)

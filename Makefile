@@ -5,6 +5,7 @@
 #   make gpu-test                    the GPU tests; fails without a GPU
 #   make gpu-test PREBUILT=1         the same with binaries built elsewhere and the current Python
 #   make sanitize [PREBUILT=1]       the small GPU tests under compute-sanitizer
+#   make fuzz [ARGS="CASES SEED"]    damaged payloads for the CPU's decoders, under ASan and UBSan
 #   make lint, make format
 
 # From 3.12 on, the module uses Python's stable ABI and so also loads in other installations.
@@ -20,7 +21,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 RUN_PYTHON := .venv/bin/python
 endif
 
-.PHONY: train test gpu-test sanitize lint format module test-program
+.PHONY: train test gpu-test sanitize fuzz lint format module test-program
 
 train: module
 	PYTHONPATH=python $(RUN_PYTHON) -m octavo train $(ARGS)
@@ -42,6 +43,12 @@ sanitize: module test-program
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/test_bounds.py || exit; \
 	done
+
+fuzz: .venv/installed
+	.venv/bin/cmake -S . -B build/fuzz -G Ninja -DOCTAVO_CUDA=OFF -DOCTAVO_TESTS=ON \
+		-DOCTAVO_SANITIZE=ON --log-level=ERROR
+	.venv/bin/cmake --build build/fuzz --parallel $(JOBS) --target octavo_fuzzer
+	build/fuzz/octavo_fuzzer $(ARGS)
 
 lint: .venv/lint-installed build/build.ninja
 	.ci/lint
