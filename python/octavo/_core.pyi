@@ -73,6 +73,17 @@ def linear_backward(
     weight_gradient: Tensor | None,
     bias_gradient: Tensor | None,
 ) -> None: ...
+def cast_gradient(
+    host: ModuleType,
+    gradient: Tensor,
+    weight_scale: Tensor,
+    x_scale: Tensor,
+    row_codes: Tensor,
+    row_scales: Tensor,
+    column_codes: Tensor,
+    column_scales: Tensor,
+    /,
+) -> None: ...
 def predict_linear_speedup(
     recipe: Recipe, tokens: int, in_features: int, out_features: int, /
 ) -> float: ...

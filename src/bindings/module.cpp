@@ -78,6 +78,21 @@ void run_linear_backward(handle host, Recipe recipe, handle gradient, handle wei
   tensors.run(host, [&](const Context& context) { linear_backward(pass, recipe, context); });
 }
 
+void run_gradient_cast(handle host, handle gradient, handle weight_scale, handle x_scale,
+                       handle row_codes, handle row_scales, handle column_codes,
+                       handle column_scales) {
+  Tensors tensors("cast_gradient");
+  const auto form = [&](handle codes, handle scales) {
+    return QuantizedView{tensors.matrix("codes", codes), tensors.matrix("scales", scales),
+                         Granularity::row_tile};
+  };
+  const GradientCast pass{tensors.matrix("gradient", gradient),
+                          tensors.matrix("weight_scale", weight_scale),
+                          tensors.matrix("x_scale", x_scale), form(row_codes, row_scales),
+                          form(column_codes, column_scales)};
+  tensors.run(host, Workspace::none, [&](const Context& context) { cast_gradient(pass, context); });
+}
+
 /// nanobind itself turns ValueError and DeviceError into ValueError and RuntimeError.
 void translate_type_error(const std::exception_ptr& exception, void* /*payload*/) {
   try {
@@ -112,6 +127,7 @@ void define(nb::module_& module) {
   module.def("linear_backward", run_linear_backward, "host"_a, "recipe"_a, "gradient"_a,
              "weight"_a.none(), "weight_scale"_a.none(), "x_codes"_a.none(), "x_scale"_a.none(),
              "x_gradient"_a.none(), "weight_gradient"_a.none(), "bias_gradient"_a.none());
+  module.def("cast_gradient", run_gradient_cast);
   module.def("predict_linear_speedup", [](Recipe recipe, std::int64_t tokens,
                                           std::int64_t in_features, std::int64_t out_features) {
     return predict_linear_speedup({tokens, in_features, out_features}, recipe);

@@ -35,6 +35,8 @@ class CpuBackend final : public Backend {
 
   void cast_tiles(const TileCastJob& job) const override {
     reset_counters(job.reset);
+    if (job.strip_counters != nullptr)
+      find_amax({job.x, job.forms[0].granularity, job.forms[0].amax});
     cpu::cast_tiles(job, machine_);
   }
 

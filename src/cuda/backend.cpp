@@ -21,9 +21,8 @@ class HopperBackend final : public Backend {
   void copy_codes(const View& from, const View& to) const override {
     cuda::copy_codes(from, to, stream_);
   }
-  void dequantize(const QuantizedView& x, const View& out) const override {
-    cuda::dequantize(x, out, stream_);
-  }
+  void scan_buckets(const BucketScanJob& job) const override { cuda::scan_buckets(job, stream_); }
+  void dequantize(const DequantizeJob& job) const override { cuda::dequantize(job, stream_); }
   void multiply(const GemmJob& job) const override { cuda::multiply(job, stream_); }
 
  private:

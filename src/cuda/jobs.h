@@ -13,7 +13,8 @@ void cast_rows(const RowCastJob& job, cudaStream_t stream);
 void cast_tiles(const TileCastJob& job, cudaStream_t stream);
 void sum_rows(const View& x, const View& out, cudaStream_t stream);
 void copy_codes(const View& from, const View& to, cudaStream_t stream);
-void dequantize(const QuantizedView& x, const View& out, cudaStream_t stream);
+void scan_buckets(const BucketScanJob& job, cudaStream_t stream);
+void dequantize(const DequantizeJob& job, cudaStream_t stream);
 void multiply(const GemmJob& job, cudaStream_t stream);
 
 }  // namespace octavo::cuda

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "octavo/context.h"
+#include "octavo/quantized.h"
 #include "octavo/recipe.h"
 #include "octavo/view.h"
 
@@ -43,5 +44,16 @@ struct LinearBackward {
 
 void linear_forward(const LinearForward& pass, Recipe recipe, const Context& context);
 void linear_backward(const LinearBackward& pass, Recipe recipe, const Context& context);
+
+/// The rowwise backward pass's one read of G by itself, so that it can be timed.
+struct GradientCast {
+  View gradient;
+  View weight_scale;
+  View x_scale;
+  QuantizedView for_input;   ///< [M, N], by row tiles
+  QuantizedView for_weight;  ///< [N, M], by row tiles
+};
+
+void cast_gradient(const GradientCast& pass, const Context& context);
 
 }  // namespace octavo

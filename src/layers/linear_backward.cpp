@@ -14,17 +14,22 @@
 namespace octavo {
 namespace {
 
-/// Room for G or Gᵀ as a first operand, with the scales of `saved_scale`'s rows folded in.
+/// G or Gᵀ as a first operand, with the scales of the saved operand's rows folded in.
+CastTarget folded_into(const QuantizedView& out, const View& saved_scale,
+                       const RecipeCasts& casts) {
+  const ScaleMap fold = ScaleMap::of(saved_scale, casts.operands).transposed();
+  return {out, ScaleRule::for_gradients(casts.gradient_dtype), false,
+          casts.folds_scales ? fold : ScaleMap{}};
+}
+
 CastTarget first_operand(Call& call, Shape shape, const View& saved_scale,
                          const RecipeCasts& casts) {
   // Column-major scales: the product reads those of a tile's rows together.
   const Shape scales = scale_shape(shape, casts.gradient);
-  const QuantizedView out{call.take_codes(casts.gradient_dtype, shape),
-                          call.take_floats({1, scales.columns, scales.rows}).transposed(),
-                          casts.gradient};
-  const ScaleMap fold = ScaleMap::of(saved_scale, casts.operands).transposed();
-  return {out, ScaleRule::for_gradients(casts.gradient_dtype), false,
-          casts.folds_scales ? fold : ScaleMap{}};
+  return folded_into(
+      {call.take_codes(casts.gradient_dtype, shape),
+       call.take_floats({1, scales.columns, scales.rows}).transposed(), casts.gradient},
+      saved_scale, casts);
 }
 
 Operand second_operand(const QuantizedView& saved, const RecipeCasts& casts) {
@@ -61,6 +66,24 @@ void find_input_gradient(Call& call, const QuantizedView& gradient, const InputG
 }
 
 }  // namespace
+
+void cast_gradient(const GradientCast& pass, const Context& context) {
+  Call call("cast_gradient", context);
+  const Checks& check = call.check();
+  const RecipeCasts casts = RecipeCasts::of(Recipe::rowwise);
+  const auto checked = [&](const QuantizedView& out, const View& gradient,
+                           const View& saved_scale) {
+    check.quantized_view("a form", out);
+    check.shape("a form", out.data, gradient.shape);
+    check.quantized_view("a saved operand", {out.data.transposed(), saved_scale, casts.operands});
+    return folded_into(out, saved_scale, casts);
+  };
+  check.float_view("the gradient", pass.gradient);
+  const std::array forms{
+      checked(pass.for_input, pass.gradient, pass.weight_scale),
+      checked(pass.for_weight, pass.gradient.transposed(), pass.x_scale).transposed()};
+  cast(call, pass.gradient, forms);
+}
 
 void linear_backward(const LinearBackward& pass, Recipe recipe, const Context& context) {
   Call call("linear", context);

@@ -4,6 +4,7 @@
 // their values lie below 2, and no code for NaN or infinity. A row stores its multiplier.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "numerics/scale_rule.h"
@@ -41,5 +42,26 @@ OCTAVO_HOST_DEVICE float wire_value(float number, float multiplier) {
   const float value = number / multiplier;
   return is_nan(value) ? canonical_nan() : value;
 }
+
+/// Gives `wire_value` in three instructions, for a multiplier that is far from the ends of float32.
+class WireDivider {
+ public:
+  OCTAVO_HOST_DEVICE explicit WireDivider(float multiplier)
+      : multiplier_(multiplier), reciprocal_(1.0F / multiplier) {}
+
+  OCTAVO_HOST_DEVICE bool is_exact() const {
+    return multiplier_ >= 0x1p-80F && multiplier_ <= 0x1p80F;
+  }
+
+  /// One correction by the exact residue rounds right. This order of signs keeps a zero's.
+  OCTAVO_HOST_DEVICE float operator()(float number) const {
+    const float estimate = number * reciprocal_;
+    return fmaf(-fmaf(estimate, multiplier_, -number), reciprocal_, estimate);
+  }
+
+ private:
+  float multiplier_;
+  float reciprocal_;
+};
 
 }  // namespace octavo

@@ -1,5 +1,6 @@
 #include "ops/cast.h"
 
+#include "plan/cast_order.h"
 #include "plan/layout.h"
 #include "plan/row_cast_plan.h"
 
@@ -62,6 +63,26 @@ void cast_rows(Call& call, const View& x, const CastForm& form, CounterReset res
   call.run(&Backend::cast_rows, job);
 }
 
+bool suits_strips(const TileCastJob& job) {
+  const CastForm& form = job.forms[0];
+  return job.form_count == 1 && job.tile_column_sums == nullptr &&
+         form.source == ScaleSource::local &&
+         (form.granularity == Granularity::row || form.granularity == Granularity::column);
+}
+
+/// Reads x from memory once: each strip is cast soon after it was measured, out of the L2 cache.
+void cast_strips(Call& call, TileCastJob job) {
+  CastForm& form = job.forms[0];
+  const Shape groups = scale_shape(job.x.shape, form.granularity);
+  const std::int64_t strips = StripOrder(job.x.shape, form.granularity).strips();
+  const View zeroed = call.take_floats({1, 1, groups.elements() + strips});
+  call.run(&Backend::fill, zeroed, 0.0F);
+  form.source = ScaleSource::amax;
+  form.amax = ScaleMap::of(View::contiguous(zeroed.data, DType::float32, groups), form.granularity);
+  job.strip_counters = zeroed.at<std::uint32_t>(0, 0, groups.elements());
+  call.run(&Backend::cast_tiles, job);
+}
+
 void cast_tiles(Call& call, TileCastJob job) {
   const CastForm* measured = nullptr;
   for (CastForm& form : std::span(job.forms.data(), job.form_count)) {
@@ -76,7 +97,8 @@ void cast_tiles(Call& call, TileCastJob job) {
 
 }  // namespace
 
-void cast_into_buckets(Call& call, const View& x, const CastTarget& target, const Buckets& buckets) {
+void cast_into_buckets(Call& call, const View& x, const CastTarget& target,
+                       const Buckets& buckets) {
   const Call::Scope scope(call);
   cast_rows(call, x, form_of(target), call.take_counter_reset(), buckets);
 }
@@ -103,6 +125,8 @@ void cast(Call& call, const View& x, std::span<const CastTarget> targets,
     }
     if (suits_rows(job)) {
       cast_rows(call, job.x, job.forms[0], job.reset);
+    } else if (suits_strips(job)) {
+      cast_strips(call, job);
     } else {
       cast_tiles(call, job);
     }

@@ -70,7 +70,7 @@ struct RowCastJob {
 };
 
 /// Reads each 128 x 128 tile of x once, and makes up to two forms and the column sums from it.
-/// A local form is scaled by row tile, column tile or block.
+/// A local form is scaled by row tile, column tile or block. Both forms have one dtype.
 struct TileCastJob {
   View x;
   std::array<CastForm, 2> forms;
@@ -78,6 +78,9 @@ struct TileCastJob {
   /// If set, receives each tile's column sums: contiguous [batches, ceil(rows / 128), columns].
   float* tile_column_sums = nullptr;
   CounterReset reset;
+  /// If set, the job has one form, by row or by column, and does the AmaxJob for it on the way.
+  /// These are zeroed words, one for each strip of StripOrder.
+  std::uint32_t* strip_counters = nullptr;
 };
 
 }  // namespace octavo

@@ -22,8 +22,9 @@ struct DequantizeJob {
   View out;  ///< row-major, with the codes' shape unless there are `starts`
   /// Use the codec's `wire_value` and not `real_value`. There is then one scale for each row.
   bool from_wire = false;
-  /// If set, `out` is [batches, 1, width], and each row of codes yields the values between its start
-  /// and the next. Those past the width are dropped. Columns that no row reaches aren't written.
+  /// If set, `out` is [batches, 1, width], and each row of codes yields the values between its
+  /// start and the next. Those past the width are dropped. Columns that no row reaches aren't
+  /// written.
   const std::int64_t* starts = nullptr;
 };
 

@@ -43,6 +43,15 @@ class Barrier {
         : "memory");
   }
 
+  /// Writes a word to `slot` in block `rank`, whose barrier expects its 4 bytes.
+  __device__ void send_to(std::uint32_t rank, std::uint32_t* slot, std::uint32_t word) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            peer_address(slot, rank)),
+        "r"(word), "r"(peer_address(this, rank))
+        : "memory");
+  }
+
   /// Returns when the phase of this parity has ended. Parity 1 counts as ended at the start.
   __device__ void wait(std::uint32_t parity) {
 #ifdef OCTAVO_CHECKED

@@ -1,109 +1,119 @@
-// Casts by rows in one pass: a row stays in its threads' registers between its amax and its cast.
-// Thread t of a row's T holds chunks t, t + T, t + 2T and so on, so that accesses coalesce.
+// Casts along rows, for `quantize` and for the codec. A row stays in its threads' registers between
+// its amax and its cast, so it is read once.
 #include "cuda/jobs.h"
-#include "cuda/ptx/warp.cuh"
-#include "cuda/quantize/chunk.cuh"
 #include "cuda/quantize/counter_reset.cuh"
-#include "cuda/runtime/launch.cuh"
-#include "plan/layout.h"
+#include "cuda/quantize/magnitudes.cuh"
+#include "cuda/quantize/row_amax.cuh"
+#include "cuda/quantize/row_loader.cuh"
+#include "cuda/quantize/row_share.cuh"
 
 namespace octavo::cuda {
 namespace {
 
-/// As bits of a float32. Magnitudes compare as integers, two at a time where they have 16 bits.
-template <typename In, int Count>
-__device__ std::uint32_t largest_magnitude(const Chunk<In> (&chunks)[Count]) {
-  constexpr bool kPairs = sizeof(In) == 2;
-  std::uint32_t largest = 0;
-#pragma unroll
-  for (const Chunk<In>& chunk : chunks) {
-#pragma unroll
-    for (const std::uint32_t word : chunk.words) {
-      largest = kPairs ? __vmaxu2(largest, word & 0x7FFF7FFF) : max(largest, word & kMagnitudeMask);
-    }
-  }
-  if constexpr (kPairs) {
-    return magnitude_bits(
-        to_float(In{static_cast<std::uint16_t>(max(largest >> 16, largest & 0xFFFF))}));
-  } else {
-    return largest;
-  }
+struct Parameters {
+  RowCastJob job;
+  RowSpread spread;
+  Extent readable;
+  int cluster_size;
+};
+
+__device__ void write_scale(const RowCastJob& job, const RowShare& share, float scale) {
+  if (job.form.granularity == Granularity::tensor && (share.batch != 0 || share.row != 0)) return;
+  float* const to = job.form.scales.at(share.batch, share.row, 0);
+  *to = scale;
+  if (job.buckets.tagged)
+    *reinterpret_cast<std::int32_t*>(to + 1) = job.buckets.tag(job.x.shape, share.row);
 }
 
-__device__ std::uint32_t largest_in_row(std::uint32_t own) {
-  if (blockDim.x < kWarpThreads) {
-    for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2) {
-      own = max(own, __shfl_xor_sync(kWholeWarp, own, static_cast<int>(distance)));
-    }
-    return own;
-  }
-  own = __reduce_max_sync(kWholeWarp, own);
-  if (blockDim.x == kWarpThreads) return own;
-
-  __shared__ std::uint32_t warp_largest[kMaxRowCastThreads / kWarpThreads];
-  const unsigned warps = blockDim.x / kWarpThreads;
-  const unsigned lane = threadIdx.x % kWarpThreads;
-  std::uint32_t* const row = &warp_largest[threadIdx.y * warps];
-  if (lane == 0) row[threadIdx.x / kWarpThreads] = own;
-  __syncthreads();
-  return __reduce_max_sync(kWholeWarp, lane < warps ? row[lane] : 0);
-}
-
-template <typename In, Fp8 Out, int Count>
+/// `Regular` rows are aligned, and made of whole chunks.
+template <typename In, int Count, bool Regular>
 __global__ void __launch_bounds__(kMaxRowCastThreads)
-    cast_rows_kernel(const __grid_constant__ RowCastJob job) {
-  const View& x = job.x;
-  const std::int64_t stacked_row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const std::int64_t batch = x.shape.batches > 1 ? stacked_row / x.shape.rows : 0;
-  const std::int64_t row = stacked_row - batch * x.shape.rows;
-  // Threads past the last row still take part in the shuffles and the barrier.
-  const bool has_row = batch < x.shape.batches && row < x.shape.rows;
-  const int first = static_cast<int>(threadIdx.x) * kChunkLength;
-  const int spacing = static_cast<int>(blockDim.x) * kChunkLength;
-  const int remaining = has_row ? static_cast<int>(x.shape.columns) - first : 0;
-  const In* const from = x.at<const In>(batch, row, first);
-  Out* const to = job.form.codes.at<Out>(batch, row, 0) + first;
+    cast_rows_kernel(const __grid_constant__ Parameters parameters) {
+  __shared__ RowAmax row_amax;
+  const RowCastJob& job = parameters.job;
+  const CastForm& form = job.form;
+  const Shape shape = job.x.shape;
+  const RowShare share = parameters.spread.own(Count);
+  const std::int64_t first = share.first_piece * kChunkLength;
+  const auto remaining = [&](std::int64_t columns) {
+    return count_inside(first, share.exists ? columns : -kChunkLength,
+                        (Count * kWarpThreads + 1) * kChunkLength);
+  };
+  const RowRun<In> run{
+      Regular ? job.x.at<const In>(share.batch, share.row, 0) + first
+              : job.x.at<const In>(share.batch, share.row, first),
+      remaining(Regular ? shape.columns : job.buckets.used_columns(shape, share.row)), share.lanes};
+  if (parameters.cluster_size > 1) row_amax.expect_cluster(parameters.cluster_size);
 
   wait_for_earlier_kernels();
-  reset_counters(job.reset);
   Chunk<In> chunks[Count];
-  if (x.strides.column == 1 && x.shape.columns % kChunkLength == 0 && Chunk<In>::is_aligned(from)) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      if (i * spacing < remaining) chunks[i] = Chunk<In>::load_aligned(from + i * spacing);
-    }
+  if constexpr (Regular) {
+    run.load_aligned(chunks);
   } else {
+    run.load(chunks, job.x.strides.column, parameters.readable);
+  }
+  reset_counters(job.reset);
+
+  float multiplier = 1;
+  if (form.source == ScaleSource::given) {
+    if (share.exists) multiplier = 1.0F / *form.scales.at(share.batch, share.row, 0);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      chunks[i] = Chunk<In>::gather(from + i * spacing * x.strides.column, x.strides.column,
-                                    remaining - i * spacing);
+    for (Chunk<In>& chunk : chunks) chunk.turn_infinities_to_nan();
+  } else {
+    std::uint32_t amax = 0;
+    if (form.source == ScaleSource::local || job.only_measures) {
+      Magnitudes<In> magnitudes;
+#pragma unroll
+      for (const Chunk<In>& chunk : chunks) magnitudes.raise(chunk);
+      amax = row_amax.in_block(magnitudes.largest_bits());
+      if (parameters.cluster_size > 1) amax = row_amax.in_cluster(amax, parameters.cluster_size);
     }
+    if (form.source == ScaleSource::amax && share.exists) {
+      float* const of_group = form.amax.at(share.batch, share.row, 0);
+      if (job.only_measures && threadIdx.x == 0) raise_shared_amax(of_group, amax);
+      if (!job.only_measures) amax = bits_of(*of_group);
+    }
+    if (job.only_measures) return;
+    const Scaling scaling = form.rule(float_from_bits(amax));
+    if (share.exists && first == 0) write_scale(job, share, scaling.scale);
+    multiplier = scaling.multiplier;
   }
 
-  const Scaling scaling = job.form.rule(float_from_bits(largest_in_row(largest_magnitude(chunks))));
-  if (has_row && threadIdx.x == 0) *job.form.scales.at(batch, row, 0) = scaling.scale;
+  E4M3* const to = form.codes.at<E4M3>(share.batch, share.row, 0) + first;
+  const int codes_remaining = Regular ? run.remaining : remaining(shape.columns);
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    if (i * spacing >= remaining) break;
-    Chunk<Out>::from([&](int column) {
-      return chunks[i][column] * scaling.multiplier;
-    }).store(to + i * spacing, remaining - i * spacing);
+    if (run.offset(i) >= codes_remaining) break;
+    Chunk<E4M3> codes =
+        encode_chunk(form.codes.dtype, [&](int column) { return chunks[i][column] * multiplier; });
+    if constexpr (!Regular) codes.keep_first(run.remaining - run.offset(i));
+    codes.store(to + run.offset(i), Regular ? kChunkLength : codes_remaining - run.offset(i));
   }
+}
+
+template <typename In, bool Regular>
+auto kernel_for(int chunks_per_thread) {
+  constexpr int kMost = kMaxRowCastBytesPerThread / sizeof(Chunk<In>);
+  if (chunks_per_thread == kMost) return cast_rows_kernel<In, kMost, Regular>;
+  if (chunks_per_thread == kMost / 2) return cast_rows_kernel<In, kMost / 2, Regular>;
+  return cast_rows_kernel<In, kMost / 4, Regular>;
 }
 
 }  // namespace
 
 void cast_rows(const RowCastJob& job, cudaStream_t stream) {
-  const RowCastPlan& plan = job.plan;
-  const Grid grid{.blocks = ceil_div(job.x.shape.batches * job.x.shape.rows, plan.rows_per_block),
-                  .threads = dim3(plan.threads_per_row, plan.rows_per_block)};
+  const bool is_local = job.form.source == ScaleSource::local;
+  const Parameters parameters{job, RowSpread(job.x.shape, job.plan),
+                              extent_of(job.x, job.buckets.unused_columns),
+                              is_local ? static_cast<int>(job.plan.blocks_per_row) : 1};
+  Grid grid = parameters.spread.grid();
+  grid.cluster_size = parameters.cluster_size;
+  const bool regular = has_aligned_rows(job.x) && job.x.shape.columns % kChunkLength == 0 &&
+                       job.buckets.unused_columns == 0;
   visit_float(job.x.dtype, [&]<typename In>(In) {
-    visit_fp8(job.form.codes.dtype, [&]<typename Out>(Out) {
-      constexpr int kMost = kMaxRowCastBytesPerThread / sizeof(Chunk<In>);
-      launch(plan.chunks_per_thread == kMost ? cast_rows_kernel<In, Out, kMost>
-                                             : cast_rows_kernel<In, Out, kMost / 2>,
-             grid, stream, job);
-    });
+    const int chunks = job.plan.chunks_per_thread;
+    launch(regular ? kernel_for<In, true>(chunks) : kernel_for<In, false>(chunks), grid, stream,
+           parameters);
   });
 }
 

@@ -1,52 +1,32 @@
 // Reads a tile once, and makes up to two FP8 forms of it and its column sums.
 //
-// A form has one multiplier for each line of the tile, and may have a fold for each position along
-// the lines. Threads take turns at two jobs, with a barrier between:
+// Threads take turns at two jobs, with a barrier between:
 //
 //   as one of the 128 lines of form 0 or 1      as a patch
 //   1. fetch a fold                             load
 //   2.                                          find the amax of its eight lines
 //   3. find a multiplier, write the scale
-//   4.                                          convert and store
+//   4.                                          convert and write
+#include <cstdlib>
 #include "cuda/jobs.h"
+#include "cuda/ptx/counter.cuh"
 #include "cuda/quantize/counter_reset.cuh"
-#include "cuda/quantize/tile_lines.cuh"
+#include "cuda/quantize/tile_form.cuh"
 
 namespace octavo::cuda {
 namespace {
 
 constexpr int kMaxForms = std::tuple_size_v<decltype(TileCastJob::forms)>;
+constexpr int kLineWarps = kTileLength / kWarpThreads;
 static_assert(kTileThreads == kMaxForms * kTileLength);
 
-struct FormMemory {
-  TileLines folds;
-  TileLines multipliers;
-  LineReduction line_amax;
-  std::uint32_t block_amax;
+struct Parameters {
+  TileCastJob job;
+  TiledView x;
+  TileWriter writers[kMaxForms];
+  StripOrder order;
+  TwoPassOrder passes;
 };
-
-__device__ void fetch_fold(const CastForm& form, Shape shape, Element tile, int position,
-                           FormMemory& shared) {
-  const Element at = line_origin(tile, !lines_are_rows(form.granularity), position);
-  shared.folds[position] =
-      is_inside(at, shape) ? form.fold.value(at.batch, at.row, at.column) : 1.0F;
-  if (position == 0) shared.block_amax = 0;
-}
-
-template <bool LinesAreRows, typename In>
-__device__ void measure(const Patch<In>& x, const CastForm& form, FormMemory& shared) {
-  const auto [down, across] = PatchIndex::own();
-  const int place = LinesAreRows ? across : down;
-  const PatchLines folds = shared.folds.patches[place];
-  const PatchLines amax = line_amaxes<LinesAreRows>([&](int row, int column) {
-    return x.rows[row][column] * folds[LinesAreRows ? column : row];
-  });
-  if (form.granularity == Granularity::block) {
-    raise_to_warp_amax(shared.block_amax, amax);
-  } else {
-    shared.line_amax.put(LinesAreRows ? down : across, place, amax);
-  }
-}
 
 template <typename In>
 __device__ void add_up_columns(const Patch<In>& x, LineReduction& reduction) {
@@ -60,132 +40,137 @@ __device__ void add_up_columns(const Patch<In>& x, LineReduction& reduction) {
   reduction.put(across, down, sums);
 }
 
-/// Many lines and tiles may share a scale. The one that holds its group's first element writes it.
-__device__ bool starts_group(Element at, Granularity granularity) {
-  switch (granularity) {
-    case Granularity::tensor: return at.batch == 0 && at.row == 0 && at.column == 0;
-    case Granularity::row: return at.column == 0;
-    case Granularity::column: return at.row == 0;
-    case Granularity::block: return at.row % kTileLength == 0;
-    default: return true;
-  }
-}
-
-__device__ float find_multiplier(const CastForm& form, Element at, int line, FormMemory& shared) {
-  float* const scale = form.scales.at(at.batch, at.row, at.column);
-  if (form.source == ScaleSource::given) return 1.0F / *scale;
-  float amax = 0;
-  if (form.source == ScaleSource::amax) {
-    amax = *form.amax.at(at.batch, at.row, at.column);
-  } else if (form.granularity == Granularity::block) {
-    amax = float_from_bits(shared.block_amax);
-  } else {
-    amax = shared.line_amax.combine(line, [](float a, float b) { return ptx::max_or_nan(a, b); });
-  }
-  const Scaling scaling = form.rule(amax);
-  if (starts_group(at, form.granularity)) *scale = scaling.scale;
-  return scaling.multiplier;
-}
-
-/// The result is plain bytes, whichever format `Out` is.
-template <bool LinesAreRows, Fp8 Out, typename In>
-__device__ Patch<E4M3> convert(const Patch<In>& x, const FormMemory& shared) {
-  const auto [down, across] = PatchIndex::own();
-  const PatchLines folds = shared.folds.patches[LinesAreRows ? across : down];
-  const PatchLines multipliers = shared.multipliers.patches[LinesAreRows ? down : across];
-  Patch<E4M3> codes;
-#pragma unroll
-  for (int row = 0; row < kChunkLength; ++row) {
-    const Chunk<Out> chunk = Chunk<Out>::from([&](int column) {
-      return x.rows[row][column] * folds[LinesAreRows ? column : row] *
-             multipliers[LinesAreRows ? row : column];
-    });
-    codes.rows[row] = {{chunk.words[0], chunk.words[1]}};
-  }
-  return codes;
-}
-
-template <typename In>
-__device__ void turn_infinities_to_nan(Patch<In>& x) {
-#pragma unroll
-  for (Chunk<In>& row : x.rows) {
-    row = Chunk<In>::from([&](int column) { return infinity_to_nan(row[column]); });
-  }
-}
-
-// Three blocks on a multiprocessor keep memory busy while one of them computes.
-template <typename In>
-__global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
-    cast_tiles_kernel(const __grid_constant__ TileCastJob job) {
-  __shared__ FormMemory shared[kMaxForms];
-  __shared__ LineReduction column_sums;
+__device__ void write_column_sum(const TileCastJob& job, Element tile, int line,
+                                 LineReduction& reduction) {
   const Shape shape = job.x.shape;
-  const Element tile = tile_origin(shape);
-  const Element patch = PatchIndex::own().origin(tile);
-  const int own_form = static_cast<int>(threadIdx.x / kTileLength);
-  const int own_line = static_cast<int>(threadIdx.x % kTileLength);
-  const bool has_line = own_form < job.form_count;
+  if (tile.column + line >= shape.columns) return;
+  const std::int64_t tile_row =
+      tile.batch * ceil_div(shape.rows, kTileLength) + tile.row / kTileLength;
+  job.tile_column_sums[tile_row * shape.columns + tile.column + line] = reduction.sum(line);
+}
+
+template <bool Folds, Fp8 Out, typename In>
+__device__ void convert_and_write(Patch<In>& x, const CastForm& form, const TileWriter& writer,
+                                  Element tile, const FormMemory& shared, TileStaging& staging) {
+  if (form.source == ScaleSource::given) {
+    // This can't change another form: an infinity makes its whole group NaN there anyway.
+#pragma unroll
+    for (Chunk<In>& row : x.rows) row.turn_infinities_to_nan();
+  }
+  const CodePatch codes = visit_folded<Folds>(
+      x, form, shared, [&](const auto& patch) { return patch.template convert<Out>(shared); });
+  writer.write(codes, tile, staging);
+}
+
+/// One form without a fold, which leaves registers for a fourth block on the multiprocessor.
+template <typename In, Fp8 Out>
+__global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 4 : 2)
+    cast_one_form_kernel(const __grid_constant__ Parameters parameters) {
+  __shared__ FormMemory shared;
+  __shared__ TileStaging staging;
+  const TileCastJob& job = parameters.job;
+  const CastForm& form = job.forms[0];
+  const bool two_passes = job.strip_counters != nullptr;
+  const auto [index, measures] =
+      two_passes ? parameters.passes.task(blockIdx.x) : TwoPassOrder::Task{blockIdx.x, false};
+  const Element tile = parameters.order.origin(index);
+  const bool has_line = threadIdx.x < kTileLength;
 
   wait_for_earlier_kernels();
+  Patch<In> x = Patch<In>::load(parameters.x, tile);
   reset_counters(job.reset);
-  Patch<In> x = Patch<In>::load(job.x, patch);
-  if (has_line) fetch_fold(job.forms[own_form], shape, tile, own_line, shared[own_form]);
+  if (two_passes) {
+    std::uint32_t* const counter = &job.strip_counters[parameters.order.strip(index)];
+    if (measures) {
+      raise_line_amax(x, tile, job.x.shape, form.granularity, form.amax, shared.amax);
+      __syncwarp();
+      if (has_line && ptx::lane() == 0) ptx::count_up(counter);
+      return;
+    }
+    if (has_line) ptx::wait_for_count(counter, parameters.order.strip_tiles() * kLineWarps);
+  } else if (form.source == ScaleSource::local) {
+    visit_folded<false>(x, form, shared, [&](const auto& patch) { patch.measure(shared.amax); });
+    __syncthreads();
+  }
+  if (has_line) find_multiplier(form, tile, static_cast<int>(threadIdx.x), shared);
+  __syncthreads();
+  convert_and_write<false, Out>(x, form, parameters.writers[0], tile, shared, staging);
+}
+
+/// Three blocks on a multiprocessor keep memory busy while one of them computes.
+template <typename In, Fp8 Out>
+__global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
+    cast_gradient_kernel(const __grid_constant__ Parameters parameters) {
+  __shared__ FormMemory shared[kMaxForms];
+  __shared__ LineReduction column_sums;
+  __shared__ TileStaging staging;
+  const TileCastJob& job = parameters.job;
+  const Element tile = parameters.order.origin(blockIdx.x);
+  const int line = static_cast<int>(threadIdx.x % kTileLength);
+  const auto for_each_form = [&](const auto& step) {
+#pragma unroll
+    for (int i = 0; i < kMaxForms; ++i) {
+      if (i < job.form_count) step(i);
+    }
+  };
+  const auto has_line_of = [](int form) {
+    return static_cast<int>(threadIdx.x / kTileLength) == form;
+  };
+
+  wait_for_earlier_kernels();
+  Patch<In> x = Patch<In>::load(parameters.x, tile);
+  for_each_form([&](int i) {
+    if (has_line_of(i)) fetch_fold(job.forms[i], tile, line, shared[i]);
+  });
+  reset_counters(job.reset);
   __syncthreads();
 
-#pragma unroll 1
-  for (int i = 0; i < job.form_count; ++i) {
-    const CastForm& form = job.forms[i];
-    if (form.source != ScaleSource::local) continue;
-    if (lines_are_rows(form.granularity)) {
-      x.keep_packed();
-      measure<true>(x, form, shared[i]);
-    } else {
-      x.keep_packed();
-      measure<false>(x, form, shared[i]);
-    }
-  }
+  for_each_form([&](int i) {
+    if (job.forms[i].source != ScaleSource::local) return;
+    visit_folded<true>(x, job.forms[i], shared[i],
+                       [&](const auto& patch) { patch.measure(shared[i].amax); });
+  });
   if (job.tile_column_sums != nullptr) {
     x.keep_packed();
     add_up_columns(x, column_sums);
   }
   __syncthreads();
 
-  if (has_line) {
-    const CastForm& form = job.forms[own_form];
-    const Element at = line_origin(tile, lines_are_rows(form.granularity), own_line);
-    shared[own_form].multipliers[own_line] =
-        is_inside(at, shape) ? find_multiplier(form, at, own_line, shared[own_form]) : 0.0F;
-  }
-  if (job.tile_column_sums != nullptr && own_form == 1 && tile.column + own_line < shape.columns) {
-    const std::int64_t tile_row =
-        tile.batch * ceil_div(shape.rows, kTileLength) + tile.row / kTileLength;
-    job.tile_column_sums[tile_row * shape.columns + tile.column + own_line] =
-        column_sums.combine(own_line, [](float a, float b) { return a + b; });
-  }
+  for_each_form([&](int i) {
+    if (has_line_of(i)) find_multiplier(job.forms[i], tile, line, shared[i]);
+  });
+  if (job.tile_column_sums != nullptr && has_line_of(1))
+    write_column_sum(job, tile, line, column_sums);
   __syncthreads();
 
-#pragma unroll 1
-  for (int i = 0; i < job.form_count; ++i) {
-    const CastForm& form = job.forms[i];
-    // This can't change the other form: an infinity makes its whole group NaN there anyway.
-    if (form.source == ScaleSource::given) turn_infinities_to_nan(x);
-    const Patch<E4M3> codes = visit_fp8(form.codes.dtype, [&]<typename Out>(Out) {
-      if (lines_are_rows(form.granularity)) {
-        x.keep_packed();
-        return convert<true, Out>(x, shared[i]);
-      }
-      x.keep_packed();
-      return convert<false, Out>(x, shared[i]);
-    });
-    codes.store(form.codes, patch);
-  }
+  for_each_form([&](int i) {
+    if (i > 0 && parameters.writers[i - 1].uses_staging()) __syncthreads();
+    convert_and_write<true, Out>(x, job.forms[i], parameters.writers[i], tile, shared[i], staging);
+  });
 }
 
 }  // namespace
 
 void cast_tiles(const TileCastJob& job, cudaStream_t stream) {
+  const bool two_passes = job.strip_counters != nullptr;
+  const StripOrder order(
+      job.x.shape,
+      two_passes || getenv("DOWN")
+          ? (getenv("DOWN") && !two_passes ? Granularity::column : job.forms[0].granularity)
+          : Granularity::row);
+  const Parameters parameters{job,
+                              TiledView(job.x),
+                              {TileWriter(job.forms[0].codes), TileWriter(job.forms[1].codes)},
+                              order,
+                              TwoPassOrder(order, getenv("SL") ? atoi(getenv("SL")) : 256)};
+  const bool is_plain =
+      job.form_count == 1 && !job.forms[0].fold && job.tile_column_sums == nullptr;
   visit_float(job.x.dtype, [&]<typename In>(In) {
-    launch(cast_tiles_kernel<In>, tile_grid(job.x.shape), stream, job);
+    visit_fp8(job.forms[0].codes.dtype, [&]<typename Out>(Out) {
+      launch(is_plain ? cast_one_form_kernel<In, Out> : cast_gradient_kernel<In, Out>,
+             {.blocks = order.tiles() * (two_passes ? 2 : 1), .threads = kTileThreads}, stream,
+             parameters);
+    });
   });
 }
 

@@ -67,7 +67,7 @@ struct Chunk {
     if (count >= kChunkLength && is_aligned(to)) {
       store_aligned(to);
     } else {
-      scatter(*this, to, count);
+      scatter(*this, to, min(count, int{kChunkLength}));
     }
   }
 
@@ -104,6 +104,42 @@ struct Chunk {
     return chunk;
   }
 
+  /// The chunk that starts `bytes` into this one, fewer than 16, and runs on into `next`.
+  __device__ Chunk shifted(uint4 next, int bytes) const {
+    Word run[kWords + 4];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) run[i] = words[i];
+    run[kWords] = next.x;
+    run[kWords + 1] = next.y;
+    run[kWords + 2] = next.z;
+    run[kWords + 3] = next.w;
+    // Registers can't be indexed at run time, so each bit of the distance is a round of selects.
+#pragma unroll
+    for (int i = 0; i < kWords + 2; ++i) run[i] = (bytes & 8) != 0 ? run[i + 2] : run[i];
+#pragma unroll
+    for (int i = 0; i < kWords + 1; ++i) run[i] = (bytes & 4) != 0 ? run[i + 1] : run[i];
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      chunk.words[i] = kPerWord == 1 ? run[i] : __funnelshift_r(run[i], run[i + 1], bytes * 8);
+    }
+    return chunk;
+  }
+
+  __device__ void turn_infinities_to_nan() {
+    *this = from([&](int i) { return infinity_to_nan((*this)[i]); });
+  }
+
+  /// Zeroes the elements from `count` on.
+  __device__ void keep_first(int count) {
+    if (count >= kChunkLength) return;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const int bits = max(count - i * kPerWord, 0) * 8 * int{sizeof(T)};
+      words[i] &= __funnelshift_lc(0xFFFFFFFF, 0, bits);
+    }
+  }
+
   /// Makes the compiler unpack the words again at their next use, and not hold on to eight floats.
   __device__ void keep_packed() {
 #pragma unroll
@@ -121,6 +157,14 @@ struct Chunk {
   __device__ __noinline__ static void scatter(Chunk chunk, T* to, int count) {
     auto* const elements = reinterpret_cast<Bits*>(to);
     __builtin_assume(__isGlobal(elements));
+    // The codec's rows are aligned only this far.
+    if (count % kPerWord == 0 && reinterpret_cast<std::uintptr_t>(to) % sizeof(Word) == 0) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        if (i * kPerWord < count) reinterpret_cast<Word*>(elements)[i] = chunk.words[i];
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kChunkLength; ++i) {
       if (i < count) elements[i] = static_cast<Bits>(chunk.words[i / kPerWord] >> shift(i));
@@ -128,9 +172,20 @@ struct Chunk {
   }
 };
 
-/// How many of `wanted` elements lie inside an axis of `length`, from `first` on. May be negative.
+/// Rounds `value(0)` to `value(7)` to the FP8 format `dtype`. The result is plain bytes.
+template <typename Value>
+__device__ Chunk<E4M3> encode_chunk(DType dtype, const Value& value) {
+  return visit_fp8(dtype, [&]<typename Out>(Out) {
+    const Chunk<Out> codes = Chunk<Out>::from(value);
+    return Chunk<E4M3>{{codes.words[0], codes.words[1]}};
+  });
+}
+
+/// How many of `wanted` elements lie inside an axis of `length`, from `first` on. Past the end it
+/// falls as far as a chunk below 0.
 __device__ inline int count_inside(std::int64_t first, std::int64_t length, int wanted) {
-  return static_cast<int>(min(length - first, std::int64_t{wanted}));
+  return static_cast<int>(
+      max(min(length - first, std::int64_t{wanted}), std::int64_t{-kChunkLength}));
 }
 
 }  // namespace octavo::cuda

@@ -1,22 +1,25 @@
 // Transposes FP8 codes, or gives them aligned rows.
 #include "cuda/jobs.h"
-#include "cuda/quantize/patch.cuh"
+#include "cuda/quantize/tile_writer.cuh"
 
 namespace octavo::cuda {
 namespace {
 
 __global__ void __launch_bounds__(kTileThreads)
-    copy_codes_kernel(const __grid_constant__ View from, const __grid_constant__ View to) {
-  const Element at = PatchIndex::own().origin(tile_origin(from.shape));
+    copy_codes_kernel(const __grid_constant__ TiledView from, const __grid_constant__ TileWriter to,
+                      const __grid_constant__ StripOrder order) {
+  __shared__ TileStaging staging;
+  const Element tile = order.origin(blockIdx.x);
   wait_for_earlier_kernels();
-  // The codes are only moved, so either format serves for both.
-  Patch<E4M3>::load(from, at).store(to, at);
+  to.write(CodePatch::load(from, tile), tile, staging);
 }
 
 }  // namespace
 
 void copy_codes(const View& from, const View& to, cudaStream_t stream) {
-  launch(copy_codes_kernel, tile_grid(from.shape), stream, from, to);
+  const StripOrder order(from.shape);
+  launch(copy_codes_kernel, {.blocks = order.tiles(), .threads = kTileThreads}, stream,
+         TiledView(from), TileWriter(to), order);
 }
 
 }  // namespace octavo::cuda

@@ -1,8 +1,7 @@
 // A block works on a tile of 128 x 128 elements, and each of its threads on a patch of 8 x 8.
 //
 // A patch's rows and its columns are both eight elements long, so it can be transposed in
-// registers. A warp's patches lie four down and eight across: whichever way they are written,
-// neighbouring lanes fill whole 32-byte sectors, and nothing passes through shared memory.
+// registers. Half a warp lies across the tile, and so reads and writes whole cache lines.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +9,7 @@
 #include "cuda/ptx/warp.cuh"
 #include "cuda/quantize/chunk.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "plan/cast_order.h"
 #include "plan/layout.h"
 
 namespace octavo::cuda {
@@ -17,42 +17,14 @@ namespace octavo::cuda {
 inline constexpr int kPatchesAcross = kTileLength / kChunkLength;
 inline constexpr int kTileThreads = kPatchesAcross * kPatchesAcross;
 
-struct Element {
-  std::int64_t batch;
-  std::int64_t row;
-  std::int64_t column;
-
-  constexpr Element transposed() const { return {batch, column, row}; }
-};
-
-inline Grid tile_grid(Shape shape) {
-  return {.blocks = scale_shape(shape, Granularity::block).elements(), .threads = kTileThreads};
-}
-
-/// The first element of the block's tile.
-__device__ inline Element tile_origin(Shape shape) {
-  const Shape tiles = scale_shape(shape, Granularity::block);
-  const auto across = static_cast<std::uint32_t>(tiles.columns);
-  const auto down = static_cast<std::uint32_t>(tiles.rows);
-  const std::uint32_t tile_row = blockIdx.x / across;
-  const std::uint32_t batch = shape.batches > 1 ? tile_row / down : 0;
-  return {batch, std::int64_t{tile_row - batch * down} * kTileLength,
-          std::int64_t{blockIdx.x % across} * kTileLength};
-}
-
 /// Where the thread's patch lies in its tile, counted in patches.
 struct PatchIndex {
   int down;
   int across;
 
   __device__ static PatchIndex own() {
-    constexpr unsigned kWarpAcross = 8;
-    constexpr unsigned kWarpsAcross = kPatchesAcross / kWarpAcross;
-    const unsigned warp = threadIdx.x / kWarpThreads;
-    const unsigned lane = threadIdx.x % kWarpThreads;
-    return {
-        static_cast<int>(warp / kWarpsAcross * (kWarpThreads / kWarpAcross) + lane / kWarpAcross),
-        static_cast<int>(warp % kWarpsAcross * kWarpAcross + lane % kWarpAcross)};
+    return {static_cast<int>(threadIdx.x / kPatchesAcross),
+            static_cast<int>(threadIdx.x % kPatchesAcross)};
   }
 
   __device__ Element origin(Element tile) const {
@@ -60,36 +32,49 @@ struct PatchIndex {
   }
 };
 
+/// A view, with what the host has found out about it.
+struct TiledView {
+  View view;
+  bool is_aligned = false;
+
+  TiledView() = default;
+  explicit TiledView(const View& whole) : view(whole), is_aligned(has_aligned_rows(whole)) {}
+
+  /// Whether a tile needs no checks.
+  constexpr bool is_whole(Element tile) const {
+    return is_aligned && tile.row + kTileLength <= view.shape.rows &&
+           tile.column + kTileLength <= view.shape.columns;
+  }
+};
+
 template <typename T>
 struct Patch {
   Chunk<T> rows[kChunkLength];
 
-  /// What lies outside the view is zero.
-  __device__ static Patch load(const View& view, Element at) {
-    const Window window(view, at);
-    const T* from = window.first;
+  /// The thread's patch of a tile. What lies outside the view is zero.
+  __device__ static Patch load(const TiledView& tiled, Element tile) {
+    const View& view = tiled.view;
+    const Element at = PatchIndex::own().origin(tile);
     Patch patch;
-    if (window.is_whole_and_aligned) {
+    if (tiled.is_whole(tile)) {
+      const T* from = view.at<T>(at.batch, at.row, 0) + at.column;
 #pragma unroll
       for (int row = 0; row < kChunkLength; ++row, from += view.strides.row) {
         patch.rows[row] = Chunk<T>::load_aligned(from);
       }
-    } else {
+      return patch;
+    }
+    const int rows = count_inside(at.row, view.shape.rows, kChunkLength);
+    const int columns = count_inside(at.column, view.shape.columns, kChunkLength);
+    const T* from = view.at<T>(at.batch, at.row, at.column);
 #pragma unroll
-      for (int row = 0; row < kChunkLength; ++row, from += view.strides.row) {
-        if (row < window.rows)
-          patch.rows[row] = gather_row(from, view.strides.column, window.columns);
-      }
+    for (int row = 0; row < kChunkLength; ++row, from += view.strides.row) {
+      if (row >= rows || columns <= 0) break;
+      patch.rows[row] = tiled.is_aligned && columns == kChunkLength
+                            ? Chunk<T>::load_aligned(from)
+                            : gather_row(from, view.strides.column, columns);
     }
     return patch;
-  }
-
-  /// The view is row-major or, for FP8, column-major. Nothing outside it is written.
-  __device__ void store(const View& view, Element at) const {
-    if constexpr (Fp8<T>) {
-      if (!is_row_major(view)) return transposed().store_rows(view.transposed(), at.transposed());
-    }
-    store_rows(view, at);
   }
 
   __device__ void keep_packed() {
@@ -97,47 +82,9 @@ struct Patch {
     for (Chunk<T>& row : rows) row.keep_packed();
   }
 
- private:
-  /// The part of a patch that lies inside a view.
-  struct Window {
-    T* first;
-    int rows;
-    int columns;
-    bool is_whole_and_aligned;
-
-    __device__ Window(const View& view, Element at)
-        : first(view.at<T>(at.batch, at.row, at.column)),
-          rows(count_inside(at.row, view.shape.rows, kChunkLength)),
-          columns(count_inside(at.column, view.shape.columns, kChunkLength)),
-          is_whole_and_aligned(rows == kChunkLength && columns == kChunkLength &&
-                               view.strides.column == 1 && Chunk<T>::is_aligned(first) &&
-                               Chunk<T>::is_aligned(first + view.strides.row)) {}
-  };
-
-  /// Inlined eight times, this rare path would take registers from the common one.
-  __device__ __noinline__ static Chunk<T> gather_row(const T* from, std::int64_t stride,
-                                                     int count) {
-    __builtin_assume(__isGlobal(from));
-    return Chunk<T>::gather(from, stride, count);
-  }
-
-  __device__ void store_rows(const View& view, Element at) const {
-    const Window window(view, at);
-    T* to = window.first;
-    if (window.is_whole_and_aligned) {
-#pragma unroll
-      for (int row = 0; row < kChunkLength; ++row, to += view.strides.row)
-        rows[row].store_aligned(to);
-    } else {
-#pragma unroll
-      for (int row = 0; row < kChunkLength; ++row, to += view.strides.row) {
-        if (row < window.rows) rows[row].store(to, window.columns);
-      }
-    }
-  }
-
   /// Four squares of 4 x 4 bytes, each by interleaving pairs of rows and then pairs of pairs.
   __device__ Patch transposed() const {
+    static_assert(Fp8<T>);
     Patch turned;
 #pragma unroll
     for (int square = 0; square < 4; ++square) {
@@ -156,6 +103,14 @@ struct Patch {
       }
     }
     return turned;
+  }
+
+ private:
+  /// Inlined eight times, this rare path would take registers from the common one.
+  __device__ __noinline__ static Chunk<T> gather_row(const T* from, std::int64_t stride,
+                                                     int count) {
+    __builtin_assume(__isGlobal(from));
+    return Chunk<T>::gather(from, stride, count);
   }
 };
 

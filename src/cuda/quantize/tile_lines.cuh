@@ -1,6 +1,7 @@
 // One float for each row of a tile, or for each column, in shared memory.
 #pragma once
 
+#include "cuda/quantize/magnitudes.cuh"
 #include "cuda/quantize/patch.cuh"
 
 namespace octavo::cuda {
@@ -27,7 +28,27 @@ class LineReduction {
     places_[place].lines.patches[patch] = own;
   }
 
-  /// A barrier must stand between `put` and this.
+  /// A barrier must stand between `put` and these.
+  __device__ float sum(int line) {
+    return combine(line, [](float a, float b) { return a + b; });
+  }
+
+  __device__ float largest(int line) {
+    return combine(line, [](float a, float b) { return ptx::max_or_nan(a, b); });
+  }
+
+  /// For a whole warp, each of whose lanes takes four lines.
+  __device__ float largest_of_tile() {
+    std::uint32_t bits = 0;
+#pragma unroll
+    for (Place& place : places_) {
+      const uint4 four = reinterpret_cast<const uint4*>(&place.lines)[ptx::lane()];
+      bits = max(max(bits, max(four.x, four.y)), max(four.z, four.w));
+    }
+    return float_from_bits(__reduce_max_sync(kWholeWarp, bits));
+  }
+
+ private:
   template <typename Combine>
   __device__ float combine(int line, const Combine& function) {
     float result = places_[0].lines[line];
@@ -38,7 +59,6 @@ class LineReduction {
     return result;
   }
 
- private:
   /// Neighbouring lanes write the same lines in different places. Padding parts their banks.
   struct Place {
     TileLines lines;
@@ -60,30 +80,6 @@ constexpr Element line_origin(Element tile, bool is_row, int line) {
 
 constexpr bool is_inside(Element element, Shape shape) {
   return element.row < shape.rows && element.column < shape.columns;
-}
-
-/// The largest magnitude of `value(row, column)` in each of a patch's lines. NaN is the largest.
-template <bool LinesAreRows, typename Value>
-__device__ PatchLines line_amaxes(const Value& value) {
-  PatchLines amax{};
-#pragma unroll
-  for (int row = 0; row < kChunkLength; ++row) {
-#pragma unroll
-    for (int column = 0; column < kChunkLength; ++column) {
-      float& line = amax[LinesAreRows ? row : column];
-      line = ptx::max_or_nan(line, fabsf(value(row, column)));
-    }
-  }
-  return amax;
-}
-
-/// Raises `bits`, in shared memory, to the largest of all the warp's lines.
-__device__ inline void raise_to_warp_amax(std::uint32_t& bits, const PatchLines& amax) {
-  std::uint32_t own = 0;
-#pragma unroll
-  for (const float line : amax.values) own = max(own, bits_of(line));
-  own = __reduce_max_sync(kWholeWarp, own);
-  if (ptx::lane() == 0) atomicMax(&bits, own);
 }
 
 }  // namespace octavo::cuda

@@ -1,0 +1,127 @@
+// The steps that make one FP8 form of a tile.
+//
+// A form has one multiplier for each line of the tile, and may have a fold for each position along
+// the lines. A thread works now for its patch, now for one line or position.
+#pragma once
+
+#include "cuda/quantize/tile_amax.cuh"
+#include "cuda/quantize/tile_writer.cuh"
+#include "plan/cast_jobs.h"
+
+namespace octavo::cuda {
+
+struct FormMemory {
+  TileLines folds;
+  TileLines multipliers;
+  LineReduction amax;
+};
+
+__device__ inline void fetch_fold(const CastForm& form, Element tile, int position,
+                                  FormMemory& shared) {
+  const Element at = line_origin(tile, !lines_are_rows(form.granularity), position);
+  shared.folds[position] =
+      is_inside(at, form.codes.shape) ? form.fold.value(at.batch, at.row, at.column) : 1.0F;
+}
+
+/// A patch's elements times their folds, by their line and their position along it.
+template <bool LinesAreRows, bool Folds, typename In>
+class FoldedPatch {
+ public:
+  __device__ FoldedPatch(const Patch<In>& x, const FormMemory& shared) : x_(x) {
+    if constexpr (Folds) folds_ = shared.folds.patches[place()];
+  }
+
+  /// Which of the tile's patches of lines this is, and which of the 16 along those lines.
+  __device__ static int lines() {
+    return LinesAreRows ? PatchIndex::own().down : PatchIndex::own().across;
+  }
+  __device__ static int place() {
+    return LinesAreRows ? PatchIndex::own().across : PatchIndex::own().down;
+  }
+
+  __device__ void measure(LineReduction& shared) const {
+    PatchLines amax;
+#pragma unroll
+    for (int line = 0; line < kChunkLength; ++line) {
+      amax[line] = ptx::max_or_nan(fabsf(at(line, 0)), fabsf(at(line, 1)));
+#pragma unroll
+      for (int position = 2; position < kChunkLength; ++position) {
+        amax[line] = ptx::max_or_nan(amax[line], fabsf(at(line, position)));
+      }
+    }
+    shared.put(lines(), place(), amax);
+  }
+
+  template <Fp8 Out>
+  __device__ CodePatch convert(const FormMemory& shared) const {
+    const PatchLines multipliers = shared.multipliers.patches[lines()];
+    CodePatch codes;
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row) {
+      const Chunk<Out> chunk = Chunk<Out>::from([&](int column) {
+        return LinesAreRows ? at(row, column) * multipliers[row]
+                            : at(column, row) * multipliers[column];
+      });
+      codes.rows[row] = {{chunk.words[0], chunk.words[1]}};
+    }
+    return codes;
+  }
+
+ private:
+  __device__ float at(int line, int position) const {
+    const float value = LinesAreRows ? x_.rows[line][position] : x_.rows[position][line];
+    return Folds ? value * folds_[position] : value;
+  }
+
+  const Patch<In>& x_;
+  PatchLines folds_;
+};
+
+/// Calls `step` with the FoldedPatch that suits the form.
+template <bool Folds, typename In, typename Step>
+__device__ auto visit_folded(Patch<In>& x, const CastForm& form, const FormMemory& shared,
+                             const Step& step) {
+  if (lines_are_rows(form.granularity)) {
+    x.keep_packed();
+    return step(FoldedPatch<true, Folds, In>(x, shared));
+  }
+  x.keep_packed();
+  return step(FoldedPatch<false, Folds, In>(x, shared));
+}
+
+/// Many lines and tiles may share a scale. The one that holds its group's first element writes it.
+constexpr bool starts_group(Element at, Granularity granularity) {
+  if (granularity == Granularity::row_tile || granularity == Granularity::column_tile) return true;
+  if (granularity == Granularity::row) return at.column == 0;
+  if (granularity == Granularity::column) return at.row == 0;
+  if (granularity == Granularity::block) return at.row % kTileLength == 0;
+  return at.batch == 0 && at.row == 0 && at.column == 0;
+}
+
+/// Whole warps call this. A local form's patches must have been measured.
+__device__ inline void find_multiplier(const CastForm& form, Element tile, int line,
+                                       FormMemory& shared) {
+  float amax = 0;
+  if (form.source == ScaleSource::local) {
+    amax = form.granularity == Granularity::block ? shared.amax.largest_of_tile()
+                                                  : shared.amax.largest(line);
+  }
+  const Element at = line_origin(tile, lines_are_rows(form.granularity), line);
+  float multiplier = 0;
+  if (is_inside(at, form.codes.shape)) {
+    float* const scale = form.scales.at(at.batch, at.row, at.column);
+    if (form.source == ScaleSource::given) {
+      multiplier = 1.0F / *scale;
+    } else {
+      // Past the L1 cache: other blocks of this kernel may have raised it.
+      if (form.source == ScaleSource::amax)
+        amax = __ldcg(form.amax.at(at.batch, at.row, at.column));
+      const Scaling scaling = form.rule(amax);
+      if (starts_group(at, form.granularity)) *scale = scaling.scale;
+      multiplier = scaling.multiplier;
+    }
+  }
+  shared.multipliers[line] = multiplier;
+}
+
+}  // namespace octavo::cuda

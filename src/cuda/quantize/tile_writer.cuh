@@ -1,0 +1,83 @@
+// Writes a tile of codes, as it is or transposed.
+#pragma once
+
+#include "cuda/quantize/patch.cuh"
+
+namespace octavo::cuda {
+
+/// The codes are only moved, so either format serves for both.
+using CodePatch = Patch<E4M3>;
+
+/// Lets the rows of a transposed tile leave in whole cache lines. A row of it is 16 chunks, which
+/// are permuted so that neither its writers nor its readers meet in a bank.
+struct alignas(16) TileStaging {
+  uint2 chunks[kTileLength][kPatchesAcross];
+};
+
+class TileWriter {
+ public:
+  TileWriter() = default;
+
+  /// `codes` is row-major, or else column-major.
+  explicit TileWriter(const View& codes)
+      : transposes_(!is_row_major(codes)), rows_(transposes_ ? codes.transposed() : codes) {}
+
+  /// All threads of the block call this together. Nothing outside the view is written.
+  __device__ void write(const CodePatch& patch, Element tile, TileStaging& staging) const {
+    const Element at = PatchIndex::own().origin(tile);
+    if (!transposes_) return write_rows(patch, at, rows_.is_whole(tile));
+    const CodePatch turned = patch.transposed();
+    if (rows_.is_whole(tile.transposed())) return write_staged(turned, tile.transposed(), staging);
+    write_rows(turned, at.transposed(), false);
+  }
+
+  constexpr bool uses_staging() const { return transposes_; }
+
+ private:
+  __device__ void write_rows(const CodePatch& patch, Element at, bool is_whole) const {
+    const View& view = rows_.view;
+    E4M3* to = view.at<E4M3>(at.batch, at.row, 0) + at.column;
+    if (is_whole) {
+#pragma unroll
+      for (int row = 0; row < kChunkLength; ++row, to += view.strides.row)
+        patch.rows[row].store_aligned(to);
+      return;
+    }
+    const int rows = count_inside(at.row, view.shape.rows, kChunkLength);
+    const int columns = count_inside(at.column, view.shape.columns, kChunkLength);
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row, to += view.strides.row) {
+      if (row < rows && columns > 0) patch.rows[row].store(to, columns);
+    }
+  }
+
+  __device__ void write_staged(const CodePatch& turned, Element tile, TileStaging& staging) const {
+    const auto [down, across] = PatchIndex::own();
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row) {
+      staging.chunks[across * kChunkLength + row][down ^ across] = {turned.rows[row].words[0],
+                                                                    turned.rows[row].words[1]};
+    }
+    __syncthreads();
+
+    // A warp writes 16 rows, four at a time, and a lane two chunks of each.
+    const int warp = static_cast<int>(threadIdx.x / kWarpThreads);
+    const int first_row = warp * 16 + ptx::lane() / 8;
+    const int pair = ptx::lane() % 8;
+    const View& view = rows_.view;
+    E4M3* to = view.at<E4M3>(tile.batch, tile.row + first_row, 0) + tile.column + pair * 16;
+#pragma unroll
+    for (int row = 0; row < 16; row += 4, to += 4 * view.strides.row) {
+      const uint4 both =
+          *reinterpret_cast<const uint4*>(&staging.chunks[first_row + row][2 * (pair ^ warp)]);
+      // An odd `across` has also swapped the two.
+      *reinterpret_cast<uint4*>(to) =
+          row < kChunkLength ? both : uint4{both.z, both.w, both.x, both.y};
+    }
+  }
+
+  bool transposes_ = false;
+  TiledView rows_;
+};
+
+}  // namespace octavo::cuda
