@@ -72,8 +72,11 @@ class Quantized:
         return Quantized(self._data.mT, scale, _granularity.transposed(self._granularity))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The real values. Finite ones beyond the range of `dtype` saturate."""
+        """The real values, with any strides. Finite ones beyond the range of `dtype` saturate."""
         check_dtype("dequantize", "dtype", dtype, FLOAT_DTYPES)
+        if self._data.stride(-2) == 1 and self._data.stride(-1) != 1:
+            # The kernel reads along rows, so column-major codes go through it as they lie.
+            return self.mT.dequantize(dtype).mT
         name = _granularity.name_of("dequantize", self._granularity)
         return _dequantize(self._data, self._scale, name, dtype)
 
