@@ -104,6 +104,22 @@ struct Chunk {
     return chunk;
   }
 
+  /// Drops the first word.
+  __device__ void push_back(std::uint32_t word) {
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) words[i - 1] = words[i];
+    words[kWords - 1] = word;
+  }
+
+  /// The first 16 bytes, or as many as there are.
+  __device__ uint4 head() const {
+    if constexpr (kWords == 2) {
+      return {words[0], words[1], 0, 0};
+    } else {
+      return {words[0], words[1], words[2], words[3]};
+    }
+  }
+
   /// The chunk that starts `bytes` into this one, fewer than 16, and runs on into `next`.
   __device__ Chunk shifted(uint4 next, int bytes) const {
     Word run[kWords + 4];

@@ -65,14 +65,15 @@ struct Patch {
       return patch;
     }
     const int rows = count_inside(at.row, view.shape.rows, kChunkLength);
-    const int columns = count_inside(at.column, view.shape.columns, kChunkLength);
+    const int columns = count_inside(at.column, view.shape.columns, 2 * kChunkLength);
+    const bool has_neighbours = at.column > 0 && columns == 2 * kChunkLength;
     const T* from = view.at<T>(at.batch, at.row, at.column);
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row, from += view.strides.row) {
       if (row >= rows || columns <= 0) break;
-      patch.rows[row] = tiled.is_aligned && columns == kChunkLength
+      patch.rows[row] = tiled.is_aligned && columns >= kChunkLength
                             ? Chunk<T>::load_aligned(from)
-                            : gather_row(from, view.strides.column, columns);
+                            : load_awkward(from, view.strides.column, columns, has_neighbours);
     }
     return patch;
   }
@@ -107,10 +108,25 @@ struct Patch {
 
  private:
   /// Inlined eight times, this rare path would take registers from the common one.
-  __device__ __noinline__ static Chunk<T> gather_row(const T* from, std::int64_t stride,
-                                                     int count) {
+  __device__ __noinline__ static Chunk<T> load_awkward(const T* from, std::int64_t stride,
+                                                       int count, bool has_neighbours) {
     __builtin_assume(__isGlobal(from));
-    return Chunk<T>::gather(from, stride, count);
+    if (stride == 1 && has_neighbours) {
+      const int bytes =
+          static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % Chunk<T>::kAlignment);
+      const T* const aligned = from - bytes / int{sizeof(T)};
+      const Chunk<T> next = Chunk<T>::load_aligned(aligned + kChunkLength);
+      return Chunk<T>::load_aligned(aligned).shifted(next.head(), bytes);
+    }
+    // A word at a time, for want of registers.
+    Chunk<T> chunk;
+#pragma unroll 1
+    for (int first = 0; first < kChunkLength; first += Chunk<T>::kPerWord) {
+      chunk.push_back(Chunk<T>::gather(from + first * stride, stride,
+                                       min(count - first, int{Chunk<T>::kPerWord}))
+                          .words[0]);
+    }
+    return chunk;
   }
 };
 

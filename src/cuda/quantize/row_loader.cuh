@@ -63,17 +63,14 @@ struct RowRun {
     if (leads && offset(Count) < aligned.remaining && early > 0) {
       beyond = *reinterpret_cast<const uint4*>(aligned.from + offset(Count));
     }
-    const auto head = [&](int i) {
-      if (i == Count) return beyond;
-      return uint4{chunks[i].words[0], chunks[i].words[1], chunks[i].words[2], chunks[i].words[3]};
-    };
     const auto from_next_lane = [&](std::uint32_t word) {
       return __shfl_sync(kWholeWarp, word, ptx::lane() + 1, lanes);
     };
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       // The last lane's neighbour is the first lane, one chunk later.
-      const uint4 own = leads ? head(i + 1) : head(i);
+      const uint4 later = i + 1 < Count ? chunks[(i + 1) % Count].head() : beyond;
+      const uint4 own = leads ? later : chunks[i].head();
       chunks[i] = chunks[i].shifted({from_next_lane(own.x), from_next_lane(own.y),
                                      from_next_lane(own.z), from_next_lane(own.w)},
                                     bytes);

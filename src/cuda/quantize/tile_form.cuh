@@ -16,9 +16,9 @@ struct FormMemory {
   LineReduction amax;
 };
 
-__device__ inline void fetch_fold(const CastForm& form, Element tile, int position,
+__device__ inline void fetch_fold(const CastForm& form, bool by_rows, Element tile, int position,
                                   FormMemory& shared) {
-  const Element at = line_origin(tile, !lines_are_rows(form.granularity), position);
+  const Element at = line_origin(tile, !by_rows, position);
   shared.folds[position] =
       is_inside(at, form.codes.shape) ? form.fold.value(at.batch, at.row, at.column) : 1.0F;
 }
@@ -77,36 +77,24 @@ class FoldedPatch {
   PatchLines folds_;
 };
 
-/// Calls `step` with the FoldedPatch that suits the form.
-template <bool Folds, typename In, typename Step>
-__device__ auto visit_folded(Patch<In>& x, const CastForm& form, const FormMemory& shared,
-                             const Step& step) {
-  if (lines_are_rows(form.granularity)) {
-    x.keep_packed();
-    return step(FoldedPatch<true, Folds, In>(x, shared));
-  }
-  x.keep_packed();
-  return step(FoldedPatch<false, Folds, In>(x, shared));
-}
-
 /// Many lines and tiles may share a scale. The one that holds its group's first element writes it.
 constexpr bool starts_group(Element at, Granularity granularity) {
   if (granularity == Granularity::row_tile || granularity == Granularity::column_tile) return true;
   if (granularity == Granularity::row) return at.column == 0;
   if (granularity == Granularity::column) return at.row == 0;
-  if (granularity == Granularity::block) return at.row % kTileLength == 0;
+  if (granularity == Granularity::block) return (at.row | at.column) % kTileLength == 0;
   return at.batch == 0 && at.row == 0 && at.column == 0;
 }
 
 /// Whole warps call this. A local form's patches must have been measured.
-__device__ inline void find_multiplier(const CastForm& form, Element tile, int line,
+__device__ inline void find_multiplier(const CastForm& form, bool by_rows, Element tile, int line,
                                        FormMemory& shared) {
   float amax = 0;
   if (form.source == ScaleSource::local) {
     amax = form.granularity == Granularity::block ? shared.amax.largest_of_tile()
                                                   : shared.amax.largest(line);
   }
-  const Element at = line_origin(tile, lines_are_rows(form.granularity), line);
+  const Element at = line_origin(tile, by_rows, line);
   float multiplier = 0;
   if (is_inside(at, form.codes.shape)) {
     float* const scale = form.scales.at(at.batch, at.row, at.column);

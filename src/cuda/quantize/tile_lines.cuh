@@ -68,6 +68,34 @@ class LineReduction {
   Place places_[kPatchesAcross];
 };
 
+/// A tile's share of the sums of a matrix's columns.
+class ColumnSums {
+ public:
+  template <typename In>
+  __device__ void add(Patch<In>& x) {
+    x.keep_packed();
+    PatchLines sums{};
+#pragma unroll
+    for (const Chunk<In>& row : x.rows) {
+#pragma unroll
+      for (int column = 0; column < kChunkLength; ++column) sums[column] += row[column];
+    }
+    const auto [down, across] = PatchIndex::own();
+    reduction_.put(across, down, sums);
+  }
+
+  /// After a barrier. `tile_sums` has a row for each row of tiles.
+  __device__ void write(float* tile_sums, Shape shape, Element tile, int column) {
+    if (tile.column + column >= shape.columns) return;
+    const std::int64_t row =
+        tile.batch * ceil_div(shape.rows, kTileLength) + tile.row / kTileLength;
+    tile_sums[row * shape.columns + tile.column + column] = reduction_.sum(column);
+  }
+
+ private:
+  LineReduction reduction_;
+};
+
 /// Whether a tile's lines are its rows. Where one scale covers the tile, either would do.
 constexpr bool lines_are_rows(Granularity granularity) {
   return granularity != Granularity::column && granularity != Granularity::column_tile;

@@ -43,11 +43,19 @@ class TileWriter {
         patch.rows[row].store_aligned(to);
       return;
     }
-    const int rows = count_inside(at.row, view.shape.rows, kChunkLength);
-    const int columns = count_inside(at.column, view.shape.columns, kChunkLength);
+    write_edge(patch, to, view.strides.row, count_inside(at.row, view.shape.rows, kChunkLength),
+               count_inside(at.column, view.shape.columns, kChunkLength));
+  }
+
+  /// A loop that the compiler leaves rolled, so that this rare path costs the common one nothing.
+  __device__ static void write_edge(CodePatch patch, E4M3* to, std::int64_t stride, int rows,
+                                    int columns) {
+    if (columns <= 0) return;
+#pragma unroll 1
+    for (int row = 0; row < rows; ++row, to += stride) {
+      patch.rows[0].store(to, columns);
 #pragma unroll
-    for (int row = 0; row < kChunkLength; ++row, to += view.strides.row) {
-      if (row < rows && columns > 0) patch.rows[row].store(to, columns);
+      for (int i = 1; i < kChunkLength; ++i) patch.rows[i - 1] = patch.rows[i];
     }
   }
 
