@@ -10,43 +10,63 @@ from octavo._checks import FLOAT_DTYPES, check_bias, check_tensor
 from octavo._recipe import check_recipe
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype
-    ) -> Tensor:
-        y, x_codes, x_scale, weight_scale = _linear_passes.forward(x, weight, bias, recipe, dtype)
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        ctx.save_for_backward(
-            *((weight, weight_scale) if needs_x else (None, None)),
-            *((x_codes, x_scale) if needs_weight else (None, None)),
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, bias, ctx.recipe, _ = inputs
+    _, x_codes, x_scale, weight_scale = output
+    needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+    ctx.save_for_backward(
+        *((weight, weight_scale) if needs_x else (None, None)),
+        *((x_codes, x_scale) if needs_weight else (None, None)),
+    )
+    ctx.dtypes = x.dtype, weight.dtype, bias.dtype if needs_bias else None
+
+
+def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if gradient is None:
+        return (None,) * 5
+    # once_differentiable would let a gradient penalty lose this layer's share in silence.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "octavo.linear: backward was called with create_graph=True, but an FP8 layer has "
+            "no second derivative; leave this layer unconverted"
         )
-        ctx.dtypes = x.dtype, weight.dtype, bias.dtype if bias is not None and needs_bias else None
-        ctx.recipe = recipe
-        return y
+    weight, weight_scale, x_codes, x_scale = ctx.saved_tensors
+    x_dtype, weight_dtype, bias_dtype = ctx.dtypes
+    gradients = _linear_passes.backward(
+        gradient,
+        weight,
+        x_codes,
+        x_dtype,
+        weight_dtype,
+        bias_dtype,
+        weight_scale,
+        x_scale,
+        ctx.recipe,
+    )
+    return *gradients, None, None
+
+
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+torch.library.register_autograd(
+    "octavo::linear_forward", _backward, setup_context=_save_for_operator
+)
+
+
+class _Linear(torch.autograd.Function):
+    """The operator's formula without the dispatcher, whose host time eager mode can't afford."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        # once_differentiable would let a gradient penalty lose this layer's share in silence.
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError(
-                "octavo.linear: backward was called with create_graph=True, but an FP8 layer has "
-                "no second derivative; leave this layer unconverted"
-            )
-        weight, weight_scale, x_codes, x_scale = ctx.saved_tensors
-        x_dtype, weight_dtype, bias_dtype = ctx.dtypes
-        gradients = _linear_passes.backward(
-            gradient,
-            weight,
-            x_codes,
-            x_dtype,
-            weight_dtype,
-            bias_dtype,
-            weight_scale,
-            x_scale,
-            ctx.recipe,
-        )
-        return *gradients, None, None
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _linear_passes.forward(*inputs)
+        _save(ctx, inputs, output)
+        return output[0]
+
+    backward = staticmethod(_backward)
 
 
 def _output_dtype(x: Tensor) -> torch.dtype:
@@ -78,5 +98,7 @@ def linear(
             "must be [..., in_features] and [out_features, in_features]"
         )
     check_bias("linear", bias, weight.shape[0])
+    if torch.compiler.is_compiling():
+        return _linear_passes.forward(x, weight, bias, recipe, _output_dtype(x))[0]
     y: Tensor = _Linear.apply(x, weight, bias, recipe, _output_dtype(x))  # type: ignore[no-untyped-call]
     return y

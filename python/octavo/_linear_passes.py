@@ -31,6 +31,7 @@ def _forward_outputs(
     "linear_forward(Tensor x, Tensor weight, Tensor? bias, str recipe, ScalarType dtype) "
     "-> (Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
     _forward_outputs,
+    differentiable=True,
 )
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype

@@ -42,7 +42,7 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
 
 
 def operator(
-    schema: str, outputs: Callable[..., Any]
+    schema: str, outputs: Callable[..., Any], *, differentiable: bool = False
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Registers a function under `schema`. `outputs` takes its arguments and only allocates."""
     name = schema.partition("(")[0]
@@ -64,8 +64,9 @@ def operator(
 
         _LIBRARY.define(schema)
         _LIBRARY.impl(name, on_aligned_tensors, "CompositeExplicitAutograd")
-        # Gradients are the business of the autograd functions that call these operators.
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        # A differentiable operator gets its formula from `torch.library.register_autograd`.
+        if not differentiable:
+            _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"octavo::{name}", outputs_on_one_device, lib=_LIBRARY)
         dispatched = getattr(torch.ops.octavo, name).default
 

@@ -144,3 +144,19 @@ def test_an_error_of_the_core_comes_through():
 def test_export():
     model, x = octavo.convert(mlp(), force=True), torch.randn(5, 24)
     assert_same_bits(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+@each("strict", [False, True])
+@each("recipe", RECIPES)
+def test_an_exported_module_has_the_gradients_of_eager_mode(recipe, strict):
+    model, x = octavo.convert(mlp(), recipe, force=True), torch.randn(5, 24, requires_grad=True)
+    model[2].bias = None
+    exported = torch.export.export(model, (x,), strict=strict).module()
+    assert_same_results(run_model(exported, x), run_model(model, x))
+
+
+def test_a_second_derivative_is_an_error_under_the_eager_backend():
+    layer, x = octavo.nn.Linear(24, 17), torch.randn(5, 24, requires_grad=True)
+    y = torch.compile(lambda x: layer(x).tanh(), fullgraph=True, backend="eager")(x)
+    with pytest.raises(RuntimeError, match=r"octavo\.linear: .*create_graph=True"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
