@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo import _linear_passes
 from octavo._checks import FLOAT_DTYPES, check_bias, check_tensor
+from octavo._engine import unused_gradients
 from octavo._recipe import check_recipe
 
 
@@ -32,13 +33,14 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
         )
     weight, weight_scale, x_codes, x_scale = ctx.saved_tensors
     x_dtype, weight_dtype, bias_dtype = ctx.dtypes
+    unused = unused_gradients(ctx)
     gradients = _linear_passes.backward(
         gradient,
-        weight,
-        x_codes,
+        None if 0 in unused else weight,
+        None if 1 in unused else x_codes,
         x_dtype,
         weight_dtype,
-        bias_dtype,
+        None if 2 in unused else bias_dtype,
         weight_scale,
         x_scale,
         ctx.recipe,

@@ -70,6 +70,31 @@ def test_only_the_needed_gradients_are_computed(device, recipe, needs):
             assert_same_bits(leaf.grad, expected)
 
 
+def by_grad(y, wanted, gradient):
+    return torch.autograd.grad(y, wanted, gradient)
+
+
+def by_backward(y, wanted, gradient):
+    y.backward(gradient, inputs=wanted)
+    return [tensor.grad for tensor in wanted]
+
+
+@each("needs", NEEDS)
+@each("are_leaves", [False, True])
+@each("differentiate", [by_grad, by_backward])
+def test_only_the_gradients_asked_for_are_computed(device, differentiate, are_leaves, needs):
+    inputs = Inputs.normal(33, 40, 24).to(device)
+    expected = itertools.compress(run(inputs)[1:], needs)
+    tensors = [leaf if are_leaves else leaf.clone() for leaf in leaves_of(inputs)]
+    y = octavo.linear(*tensors)
+    with OperatorLog() as log:
+        gradients = differentiate(y, list(itertools.compress(tensors, needs)), inputs.gradient)
+    (computed,) = log.outputs[torch.ops.octavo.linear_backward.default]
+    assert tuple(gradient is not None for gradient in computed) == needs
+    for actual, wanted in zip(gradients, expected, strict=True):
+        assert_same_bits(actual, wanted)
+
+
 @each("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd_the_output_is_the_same(device, mode):
     inputs = Inputs.normal(17, 40, 24).to(device)
