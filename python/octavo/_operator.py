@@ -34,7 +34,7 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
         kind = type(argument)
         if kind in _OPTION_TYPES:
             continue
-        if kind not in _PLAIN_TYPES or argument.is_neg():
+        if kind not in _PLAIN_TYPES or argument.is_neg() or argument._is_zerotensor():
             return True
         if not argument.is_cuda and (argument.is_meta or _is_misaligned(argument)):
             return True

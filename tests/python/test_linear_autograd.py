@@ -181,3 +181,12 @@ def test_a_second_derivative_is_an_error_and_not_a_zero():
     x, weight, bias = leaves_of(Inputs.normal(3, 4, 5))
     with pytest.raises(RuntimeError, match=r"octavo\.linear: .*create_graph=True"):
         torch.autograd.grad(octavo.linear(x, weight, bias).sum(), x, create_graph=True)
+
+
+@each("recipe", RECIPES)
+def test_a_gradient_of_zeros_without_memory_gives_zeros(device, recipe):
+    leaves = leaves_of(Inputs.normal(3, 4, 5).to(device))
+    # The derivative of sgn is a ZeroTensor.
+    octavo.linear(*leaves, recipe=recipe).sgn().sum().backward()
+    for leaf in leaves:
+        assert torch.equal(leaf.grad, torch.zeros_like(leaf))
