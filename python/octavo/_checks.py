@@ -4,6 +4,7 @@ import torch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def one_of(choices: tuple[object, ...]) -> str:
@@ -16,12 +17,23 @@ def check_dtype(operation: str, name: str, dtype: object, allowed: tuple[torch.d
         raise TypeError(f"octavo.{operation}: {name} is {dtype!r}, but must be {one_of(allowed)}")
 
 
+def _is_wrapper(kind: type) -> bool:
+    """Such a subclass needs a rule for each operator. A collective's result unwraps itself."""
+    return hasattr(kind, "__tensor_flatten__") and kind.__name__ != "AsyncCollectiveTensor"
+
+
 def check_tensor(
     operation: str, name: str, tensor: object, allowed: tuple[torch.dtype, ...]
 ) -> None:
     if not isinstance(tensor, torch.Tensor):
         kind = type(tensor).__name__
         raise TypeError(f"octavo.{operation}: {name} is a {kind}, but must be a tensor")
+    if type(tensor) not in _PLAIN_TYPES and _is_wrapper(type(tensor)):
+        raise TypeError(
+            f"octavo.{operation}: {name} is a {type(tensor).__name__}, but must be a plain tensor; "
+            "unwrap it (a DTensor has .to_local() and .full_tensor()), or leave this layer "
+            "unconverted"
+        )
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"octavo.{operation}: {name} is sparse or nested, but must be dense")
     check_dtype(operation, name, tensor.dtype, allowed)

@@ -102,5 +102,10 @@ def linear(
     check_bias("linear", bias, weight.shape[0])
     if torch.compiler.is_compiling():
         return _linear_passes.forward(x, weight, bias, recipe, _output_dtype(x))[0]
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "octavo.linear: it was called under a torch.func transform such as grad or vmap, but "
+            "an FP8 layer supports none; use torch.autograd, or leave this layer unconverted"
+        )
     y: Tensor = _Linear.apply(x, weight, bias, recipe, _output_dtype(x))  # type: ignore[no-untyped-call]
     return y

@@ -124,3 +124,9 @@ def test_tensors_on_two_devices(name, far):
     message = f"{name.split()[0]}: …{far}…; move them to one device"
     with pytest.raises(ValueError, match=pattern(message)):
         ON_TWO_DEVICES[name](far)
+
+
+@each("transform", [torch.func.grad, torch.func.vmap])
+def test_linear_under_a_function_transform(transform):
+    with pytest.raises(RuntimeError, match=pattern("linear: …torch.func…use torch.autograd")):
+        transform(lambda x: linear(x, W).sum())(X)

@@ -1,0 +1,46 @@
+"""PyTorch's distributed tensors, in a group of one process that opens no connection."""
+
+import copy
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import octavo
+from checks import assert_same_bits
+from samples import each, mlp
+
+
+@pytest.fixture
+def mesh():
+    distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    yield init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+@each("name", ["x", "weight", "bias"])
+def test_a_dtensor_is_refused_with_the_way_out(mesh, name):
+    arguments = {"x": torch.ones(4, 6), "weight": torch.ones(5, 6), "bias": torch.ones(5)}
+    arguments[name] = DTensor.from_local(arguments[name], mesh)
+    with pytest.raises(TypeError, match=rf"octavo\.linear: {name} is a DTensor.*to_local"):
+        octavo.linear(**arguments)
+
+
+def test_the_result_of_a_collective_is_taken(mesh):
+    x, weight = torch.randn(4, 6), torch.randn(5, 6)
+    assert_same_bits(octavo.linear(AsyncCollectiveTensor(x), weight), octavo.linear(x, weight))
+
+
+def test_a_fully_sharded_model_converts_and_trains(mesh):
+    whole, x = mlp(), torch.randn(5, 24)
+    sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
+    assert isinstance(sharded[0].weight, DTensor)
+    outputs = [octavo.convert(model, force=True)(x) for model in (sharded, whole)]
+    assert_same_bits(*outputs)
+    for y in outputs:
+        y.sum().backward()
+    assert_same_bits(sharded[0].weight.grad.to_local(), whole[0].weight.grad)
