@@ -29,6 +29,8 @@ class Quantized:
     `scale` is float32, with one entry for each group of `granularity`. Any strides will do.
     """
 
+    # The name that pickles record.
+    __module__ = "octavo"
     __slots__ = ("_data", "_granularity", "_scale")
 
     def __init__(self, data: Tensor, scale: Tensor, granularity: Granularity) -> None:
@@ -77,8 +79,14 @@ class Quantized:
         name = _granularity.name_of("dequantize", self._granularity)
         return _dequantize(self._data, self._scale, name, dtype)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Quantized, (self._data, self._scale, self._granularity)
+
     def __repr__(self) -> str:
         return (
             f"Quantized(shape={list(self.shape)}, dtype={self._data.dtype}, "
             f"granularity={self._granularity!r}, device='{self._data.device}')"
         )
+
+
+torch.serialization.add_safe_globals([Quantized])

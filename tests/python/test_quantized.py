@@ -1,6 +1,7 @@
 """Quantized: its views, and the way back to real values."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -86,8 +87,15 @@ def test_a_granularity_read_from_json_is_a_list():
 def test_it_can_be_copied_and_saved(tmp_path):
     quantized = octavo.quantize(uneven(3, 140), (1, 128))
     torch.save(quantized, tmp_path / "quantized.pt")
-    assert_same_cast(torch.load(tmp_path / "quantized.pt", weights_only=False), quantized)
+    assert_same_cast(torch.load(tmp_path / "quantized.pt", weights_only=True), quantized)
     assert_same_cast(copy.deepcopy(quantized), quantized)
+
+
+def test_a_pickle_holds_only_the_public_name():
+    pickled = pickle.dumps(octavo.quantize(uneven(3, 5)), protocol=2)
+    assert b"octavo\nQuantized\n" in pickled
+    assert b"octavo._" not in pickled
+    assert b"_granularity" not in pickled
 
 
 def test_repr_describes_it_without_its_values():
