@@ -1,5 +1,6 @@
 """Which layers convert takes, and what it says when it takes none."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import ModuleDict, ModuleList
@@ -107,6 +108,12 @@ def test_with_few_tokens_no_layer_gains(tokens):
     with pytest.warns(UserWarning, match=f"too small to gain at tokens={tokens}, unless force"):
         assert converted(layer(4096, 14336), tokens=tokens) == []
     assert converted(layer(4096, 14336), tokens=tokens, force=True) == [""]
+
+
+def test_tokens_may_be_a_numpy_integer():
+    assert converted(layer(4096, 14336), tokens=np.int64(8192)) == [""]
+    with pytest.warns(UserWarning, match="too small to gain at tokens=64,"):
+        assert converted(layer(4096, 14336), tokens=np.int64(64)) == []
 
 
 def test_the_choice_does_not_depend_on_where_the_model_lives(device):

@@ -1,9 +1,10 @@
 """Switches a model's layers to FP8 and back, in place."""
 
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 import torch
 
@@ -24,14 +25,19 @@ def _check_model(operation: str, model: object) -> None:
         raise TypeError(f"octavo.{operation}: model is a {kind}, but must be a torch.nn.Module")
 
 
-def _check_choices(filter: object, tokens: object) -> None:
+def _check_filter(filter: object) -> None:
     if filter is not None and not callable(filter):
         kind = type(filter).__name__
         raise TypeError(f"octavo.convert: filter is a {kind}, but must be a function(module, name)")
-    if not isinstance(tokens, int) or isinstance(tokens, bool):
+
+
+def _token_count(tokens: object) -> int:
+    if not isinstance(tokens, SupportsIndex) or isinstance(tokens, bool):
         raise TypeError(f"octavo.convert: tokens is {tokens!r}, but must be an integer")
-    if not 1 <= tokens <= _MOST_TOKENS:
-        raise ValueError(f"octavo.convert: tokens is {tokens}, but must be 1 to {_MOST_TOKENS}")
+    count = operator.index(tokens)
+    if not 1 <= count <= _MOST_TOKENS:
+        raise ValueError(f"octavo.convert: tokens is {count}, but must be 1 to {_MOST_TOKENS}")
+    return count
 
 
 def _gains(layer: torch.nn.Module, recipe: str, tokens: int) -> bool:
@@ -44,7 +50,7 @@ def convert(
     recipe: str = "rowwise",
     *,
     filter: Callable[[torch.nn.Module, str], bool] | None = None,
-    tokens: int = 8192,
+    tokens: SupportsIndex = 8192,
     fuse: bool = True,
     force: bool = False,
 ) -> Model:
@@ -63,7 +69,8 @@ def convert(
     """
     _check_model("convert", model)
     check_recipe("convert", recipe)
-    _check_choices(filter, tokens)
+    _check_filter(filter)
+    tokens = _token_count(tokens)
 
     chosen = []
     reasons: Counter[str] = Counter()
