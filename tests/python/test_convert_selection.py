@@ -36,6 +36,12 @@ def patched():
     return module
 
 
+def with_recipe():
+    module = layer()
+    module.recipe = "mine"
+    return module
+
+
 def head_under_two_names():
     head = layer()
     return ModuleDict({"projection": head, "lm_head": head})
@@ -52,6 +58,7 @@ LEFT_ALONE = {
     "lora_B": (lambda: ModuleDict({"lora_B": layer()}), "LoRA"),
     "own forward": (lambda: Doubled(8, 8), "forward of its own"),
     "patched forward": (patched, "forward of its own"),
+    "own recipe": (with_recipe, "recipe attribute of its own"),
     "attention": (lambda: torch.nn.MultiheadAttention(8, 2), "MultiheadAttention"),
     "lazy": (lambda: torch.nn.LazyLinear(8), "lazy"),
     "float64": (lambda: layer(dtype=torch.float64), "not in float32"),
@@ -64,6 +71,12 @@ def test_force_leaves_these_alone_and_the_warning_says_why(name):
     assert converted(ModuleDict({"body": layer(), "part": make()}), force=True) == ["body"]
     with pytest.warns(UserWarning, match=f"Of its linear layers: 1 .*{reason}"):
         assert converted(make(), force=True, filter=lambda *_: True) == []
+
+
+def test_a_layer_keeps_its_own_recipe_attribute():
+    model = octavo.convert(ModuleList([layer(), with_recipe()]), force=True)
+    assert model[1].recipe == "mine"
+    assert octavo.revert(model)[1].recipe == "mine"
 
 
 def test_layers_that_only_stand_near_those_are_taken():

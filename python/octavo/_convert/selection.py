@@ -40,6 +40,8 @@ def _protected(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
 def _own_obstacle(layer: torch.nn.Module) -> str | None:
     if "forward" in vars(layer) or type(layer).forward is not classes.plain_base(layer).forward:
         return "with a forward of its own"
+    if hasattr(layer, "recipe"):
+        return "with a recipe attribute of its own"
     if any(map(torch.nn.parameter.is_lazy, layer.parameters())):
         return "lazy and not yet run"
     if any(parameter.dtype not in FLOAT_DTYPES for parameter in layer.parameters()):
