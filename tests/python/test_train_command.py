@@ -101,6 +101,20 @@ def test_bad_input_gets_one_line(train, options, message):
     assert_fails(train(*options), message)
 
 
+@pytest.mark.parametrize("option", ["--steps", "--width", "--layers", "--batch", "--context"])
+def test_a_size_of_200_digits_is_a_usage_error(train, option):
+    result = train(option, "9" * 200)
+    assert result.exit_code == 2
+    assert option in result.stderr
+    assert "2147483647" in result.stderr
+
+
+def test_the_largest_sizes_get_the_memory_estimate(train):
+    largest = str(2**31 - 1)
+    result = train("--width", largest, "--layers", largest, "--batch", largest)
+    assert_fails(result, "the model needs about")
+
+
 def test_an_allocators_failure_gets_one_line(train, monkeypatch, device):
     monkeypatch.setattr(run, "build_model", lambda *_: torch.empty(2**55, device=device))
     assert_fails(train("--device", device), "ran out of memory; lower --width", lines=5)

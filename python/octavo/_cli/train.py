@@ -20,10 +20,15 @@ from octavo._train.error import TrainingError
 from octavo._train.settings import DEFAULTS, Settings
 from octavo._train.text import Text, read_text
 
+# Beyond any run that could end, and small enough for the memory estimate to fit a float.
+_LARGEST_SIZE = 2**31 - 1
+
 
 def _size_option(name: str, meaning: str) -> object:
     gpu, cpu = (getattr(DEFAULTS[kind], name) for kind in ("cuda", "cpu"))
-    return typer.Option(min=1, metavar="N", help=f"{meaning}: {gpu} on a GPU, {cpu} on a CPU.")
+    return typer.Option(
+        min=1, max=_LARGEST_SIZE, metavar="N", help=f"{meaning}: {gpu} on a GPU, {cpu} on a CPU."
+    )
 
 
 def _announce(settings: Settings, text: Text, device: torch.device) -> None:
