@@ -1,5 +1,6 @@
 """Which layers convert takes, and what it says when it takes none."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import ModuleDict, ModuleList
@@ -35,6 +36,12 @@ def patched():
     return module
 
 
+def with_recipe():
+    module = layer()
+    module.recipe = "mine"
+    return module
+
+
 def head_under_two_names():
     head = layer()
     return ModuleDict({"projection": head, "lm_head": head})
@@ -51,6 +58,7 @@ LEFT_ALONE = {
     "lora_B": (lambda: ModuleDict({"lora_B": layer()}), "LoRA"),
     "own forward": (lambda: Doubled(8, 8), "forward of its own"),
     "patched forward": (patched, "forward of its own"),
+    "own recipe": (with_recipe, "recipe attribute of its own"),
     "attention": (lambda: torch.nn.MultiheadAttention(8, 2), "MultiheadAttention"),
     "lazy": (lambda: torch.nn.LazyLinear(8), "lazy"),
     "float64": (lambda: layer(dtype=torch.float64), "not in float32"),
@@ -63,6 +71,12 @@ def test_force_leaves_these_alone_and_the_warning_says_why(name):
     assert converted(ModuleDict({"body": layer(), "part": make()}), force=True) == ["body"]
     with pytest.warns(UserWarning, match=f"Of its linear layers: 1 .*{reason}"):
         assert converted(make(), force=True, filter=lambda *_: True) == []
+
+
+def test_a_layer_keeps_its_own_recipe_attribute():
+    model = octavo.convert(ModuleList([layer(), with_recipe()]), force=True)
+    assert model[1].recipe == "mine"
+    assert octavo.revert(model)[1].recipe == "mine"
 
 
 def test_layers_that_only_stand_near_those_are_taken():
@@ -107,6 +121,12 @@ def test_with_few_tokens_no_layer_gains(tokens):
     with pytest.warns(UserWarning, match=f"too small to gain at tokens={tokens}, unless force"):
         assert converted(layer(4096, 14336), tokens=tokens) == []
     assert converted(layer(4096, 14336), tokens=tokens, force=True) == [""]
+
+
+def test_tokens_may_be_a_numpy_integer():
+    assert converted(layer(4096, 14336), tokens=np.int64(8192)) == [""]
+    with pytest.warns(UserWarning, match="too small to gain at tokens=64,"):
+        assert converted(layer(4096, 14336), tokens=np.int64(64)) == []
 
 
 def test_the_choice_does_not_depend_on_where_the_model_lives(device):
