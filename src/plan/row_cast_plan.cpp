@@ -24,21 +24,22 @@ RowCastPlan spread(std::int64_t chunks, int chunks_per_thread, std::int64_t bloc
 }  // namespace
 
 RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster) {
-  const int chunk_bytes = kChunkLength * element_bytes(dtype);
+  const int bytes = element_bytes(dtype);
+  const std::int64_t row_bytes = shape.columns * bytes;
+  int bytes_per_thread = row_bytes > 8192 ? 128 : 64;
+  if (row_bytes <= 256 || (shape.elements() * bytes <= 1 << 20 && row_bytes <= 8192)) bytes_per_thread = 32;
+  const int chunks_per_thread = knob("BT", bytes_per_thread) / (kChunkLength * bytes);
   const std::int64_t chunks = ceil_div(shape.columns, kChunkLength);
-  const std::int64_t usual_threads = knob("UT", 512);
-  int chunks_per_thread = knob("BT", 64) / chunk_bytes;
-  const std::int64_t most_blocks = in_one_cluster ? kMaxClusterBlocks : chunks;
-  while (chunks > most_blocks * usual_threads * chunks_per_thread &&
-         chunks_per_thread * chunk_bytes < 128)
-    chunks_per_thread *= 2;
-  return spread(chunks, chunks_per_thread,
-                std::min(most_blocks, ceil_div(chunks, usual_threads * chunks_per_thread)));
+  const std::int64_t warps = ceil_div(chunks, std::int64_t{chunks_per_thread} * kWarpThreads);
+  std::int64_t blocks = warps <= 16 ? 1 : ceil_div(warps, knob("UT", 8));
+  if (in_one_cluster && blocks > kMaxClusterBlocks) blocks = ceil_div(warps, ceil_div(warps, kMaxClusterBlocks));
+  return spread(chunks, chunks_per_thread, blocks);
 }
 
 RowCastPlan plan_dequantize(std::int64_t row_pieces) {
-  return spread(row_pieces, kDequantizePieces,
-                ceil_div(row_pieces, kDequantizePieces * knob("UT", 256)));
+  const auto most = static_cast<int>(std::clamp<std::int64_t>(row_pieces / 8, 1, knob("BT", kMaxDequantizePieces)));
+  const RowCastPlan plan = spread(row_pieces, most, ceil_div(row_pieces, most * knob("UT", 128)));
+  return spread(row_pieces, static_cast<int>(ceil_div(row_pieces, plan.threads_per_row * plan.blocks_per_row)), plan.blocks_per_row);
 }
 
 }  // namespace octavo

@@ -22,8 +22,8 @@ constexpr bool fits_in_cluster(std::int64_t columns, DType dtype) {
 /// With `in_one_cluster`, the rows must fit in one.
 RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster);
 
-/// A thread of the dequantizer writes this many pieces of 16 bytes.
-inline constexpr int kDequantizePieces = 4;
+/// A thread of the dequantizer writes up to this many pieces of 16 bytes.
+inline constexpr int kMaxDequantizePieces = 8;
 
 /// The same spread of rows over threads, with pieces in place of chunks.
 RowCastPlan plan_dequantize(std::int64_t row_pieces);

@@ -2,9 +2,8 @@
 // its amax and its cast, so it is read once.
 #include "cuda/jobs.h"
 #include "cuda/quantize/counter_reset.cuh"
-#include "cuda/quantize/magnitudes.cuh"
 #include "cuda/quantize/row_amax.cuh"
-#include "cuda/quantize/row_loader.cuh"
+#include "cuda/quantize/row_run.cuh"
 #include "cuda/quantize/row_share.cuh"
 
 namespace octavo::cuda {
@@ -25,8 +24,7 @@ __device__ void write_scale(const RowCastJob& job, const RowShare& share, float 
     *reinterpret_cast<std::int32_t*>(to + 1) = job.buckets.tag(job.x.shape, share.row);
 }
 
-/// `Regular` rows are aligned, and made of whole chunks.
-template <typename In, int Count, bool Regular>
+template <typename In, Fp8 Out, int Count, bool Regular>
 __global__ void __launch_bounds__(kMaxRowCastThreads)
     cast_rows_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ RowAmax row_amax;
@@ -39,33 +37,24 @@ __global__ void __launch_bounds__(kMaxRowCastThreads)
     return count_inside(first, share.exists ? columns : -kChunkLength,
                         (Count * kWarpThreads + 1) * kChunkLength);
   };
-  const RowRun<In> run{
-      Regular ? job.x.at<const In>(share.batch, share.row, 0) + first
-              : job.x.at<const In>(share.batch, share.row, first),
-      remaining(Regular ? shape.columns : job.buckets.used_columns(shape, share.row)), share.lanes};
+  RowRun<In, Count, Regular> run(
+      share.lanes, remaining(Regular ? shape.columns : job.buckets.used_columns(shape, share.row)));
+  const std::int64_t stride = Regular ? 1 : job.x.strides.column;
+  const In* const from = job.x.at<const In>(share.batch, share.row, 0) + first * stride;
   if (parameters.cluster_size > 1) row_amax.expect_cluster(parameters.cluster_size);
 
   wait_for_earlier_kernels();
-  Chunk<In> chunks[Count];
-  if constexpr (Regular) {
-    run.load_aligned(chunks);
-  } else {
-    run.load(chunks, job.x.strides.column, parameters.readable);
-  }
+  run.load(from, first == 0, stride, parameters.readable);
   reset_counters(job.reset);
 
   float multiplier = 1;
   if (form.source == ScaleSource::given) {
     if (share.exists) multiplier = 1.0F / *form.scales.at(share.batch, share.row, 0);
-#pragma unroll
-    for (Chunk<In>& chunk : chunks) chunk.turn_infinities_to_nan();
+    run.turn_infinities_to_nan();
   } else {
     std::uint32_t amax = 0;
     if (form.source == ScaleSource::local || job.only_measures) {
-      Magnitudes<In> magnitudes;
-#pragma unroll
-      for (const Chunk<In>& chunk : chunks) magnitudes.raise(chunk);
-      amax = row_amax.in_block(magnitudes.largest_bits());
+      amax = row_amax.in_block(run.largest_magnitude());
       if (parameters.cluster_size > 1) amax = row_amax.in_cluster(amax, parameters.cluster_size);
     }
     if (form.source == ScaleSource::amax && share.exists) {
@@ -79,24 +68,16 @@ __global__ void __launch_bounds__(kMaxRowCastThreads)
     multiplier = scaling.multiplier;
   }
 
-  E4M3* const to = form.codes.at<E4M3>(share.batch, share.row, 0) + first;
-  const int codes_remaining = Regular ? run.remaining : remaining(shape.columns);
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    if (run.offset(i) >= codes_remaining) break;
-    Chunk<E4M3> codes =
-        encode_chunk(form.codes.dtype, [&](int column) { return chunks[i][column] * multiplier; });
-    if constexpr (!Regular) codes.keep_first(run.remaining - run.offset(i));
-    codes.store(to + run.offset(i), Regular ? kChunkLength : codes_remaining - run.offset(i));
-  }
+  run.cast(multiplier, form.codes.at<Out>(share.batch, share.row, 0) + first,
+           remaining(shape.columns));
 }
 
-template <typename In, bool Regular>
+template <typename In, Fp8 Out, bool Regular>
 auto kernel_for(int chunks_per_thread) {
   constexpr int kMost = kMaxRowCastBytesPerThread / sizeof(Chunk<In>);
-  if (chunks_per_thread == kMost) return cast_rows_kernel<In, kMost, Regular>;
-  if (chunks_per_thread == kMost / 2) return cast_rows_kernel<In, kMost / 2, Regular>;
-  return cast_rows_kernel<In, kMost / 4, Regular>;
+  if (chunks_per_thread == kMost) return cast_rows_kernel<In, Out, kMost, Regular>;
+  if (chunks_per_thread == kMost / 2) return cast_rows_kernel<In, Out, kMost / 2, Regular>;
+  return cast_rows_kernel<In, Out, kMost / 4, Regular>;
 }
 
 }  // namespace
@@ -104,16 +85,18 @@ auto kernel_for(int chunks_per_thread) {
 void cast_rows(const RowCastJob& job, cudaStream_t stream) {
   const bool is_local = job.form.source == ScaleSource::local;
   const Parameters parameters{job, RowSpread(job.x.shape, job.plan),
-                              extent_of(job.x, job.buckets.unused_columns),
+                              Extent::of(job.x, job.buckets.unused_columns),
                               is_local ? static_cast<int>(job.plan.blocks_per_row) : 1};
   Grid grid = parameters.spread.grid();
   grid.cluster_size = parameters.cluster_size;
   const bool regular = has_aligned_rows(job.x) && job.x.shape.columns % kChunkLength == 0 &&
                        job.buckets.unused_columns == 0;
   visit_float(job.x.dtype, [&]<typename In>(In) {
-    const int chunks = job.plan.chunks_per_thread;
-    launch(regular ? kernel_for<In, true>(chunks) : kernel_for<In, false>(chunks), grid, stream,
-           parameters);
+    visit_fp8(job.form.codes.dtype, [&]<typename Out>(Out) {
+      const int chunks = job.plan.chunks_per_thread;
+      launch(regular ? kernel_for<In, Out, true>(chunks) : kernel_for<In, Out, false>(chunks), grid,
+             stream, parameters);
+    });
   });
 }
 

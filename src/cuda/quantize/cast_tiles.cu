@@ -150,7 +150,10 @@ Parameters parameters_for(const TileCastJob& job) {
   for (const CastForm& form : std::span(job.forms.data(), job.form_count)) {
     // A second form by tensor takes the columns: one scale fits lines that run either way.
     const bool by_rows = lines_are_rows(form.granularity) && !parameters.by_rows.exists;
-    (by_rows ? parameters.by_rows : parameters.by_columns) = {true, form, TileWriter(form.codes)};
+    // Through a reference: assigning a temporary to a conditional, GCC 12 builds it in one arm
+    // only.
+    Output& output = by_rows ? parameters.by_rows : parameters.by_columns;
+    output = {true, form, TileWriter(form.codes)};
   }
   return parameters;
 }

@@ -40,6 +40,12 @@ struct Chunk {
     return chunk;
   }
 
+  /// Only the first 16 bytes.
+  __device__ static Chunk load_head(const T* from) {
+    const uint4 four = *reinterpret_cast<const uint4*>(from);
+    return {{four.x, four.y, four.z, four.w}};
+  }
+
   /// Element by element. Those from `count` on are zero.
   __device__ static Chunk gather(const T* from, std::int64_t stride, int count) {
     Chunk chunk;
@@ -120,7 +126,7 @@ struct Chunk {
     }
   }
 
-  /// The chunk that starts `bytes` into this one, fewer than 16, and runs on into `next`.
+  /// The chunk that starts `bytes` into this one, fewer than kAlignment, and runs on into `next`.
   __device__ Chunk shifted(uint4 next, int bytes) const {
     Word run[kWords + 4];
 #pragma unroll
@@ -131,7 +137,8 @@ struct Chunk {
     run[kWords + 3] = next.w;
     // Registers can't be indexed at run time, so each bit of the distance is a round of selects.
 #pragma unroll
-    for (int i = 0; i < kWords + 2; ++i) run[i] = (bytes & 8) != 0 ? run[i + 2] : run[i];
+    for (int i = 0; i < kWords + 2; ++i)
+      run[i] = kAlignment > 8 && (bytes & 8) != 0 ? run[i + 2] : run[i];
 #pragma unroll
     for (int i = 0; i < kWords + 1; ++i) run[i] = (bytes & 4) != 0 ? run[i + 1] : run[i];
     Chunk chunk;
@@ -154,6 +161,14 @@ struct Chunk {
       const int bits = max(count - i * kPerWord, 0) * 8 * int{sizeof(T)};
       words[i] &= __funnelshift_lc(0xFFFFFFFF, 0, bits);
     }
+  }
+
+  /// Zeroes the elements before `count`.
+  __device__ void drop_first(int count) {
+    Chunk dropped = *this;
+    dropped.keep_first(count);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] ^= dropped.words[i];
   }
 
   /// Makes the compiler unpack the words again at their next use, and not hold on to eight floats.
@@ -187,15 +202,6 @@ struct Chunk {
     }
   }
 };
-
-/// Rounds `value(0)` to `value(7)` to the FP8 format `dtype`. The result is plain bytes.
-template <typename Value>
-__device__ Chunk<E4M3> encode_chunk(DType dtype, const Value& value) {
-  return visit_fp8(dtype, [&]<typename Out>(Out) {
-    const Chunk<Out> codes = Chunk<Out>::from(value);
-    return Chunk<E4M3>{{codes.words[0], codes.words[1]}};
-  });
-}
 
 /// How many of `wanted` elements lie inside an axis of `length`, from `first` on. Past the end it
 /// falls as far as a chunk below 0.
