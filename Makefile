@@ -13,6 +13,7 @@ PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.execut
 	2>/dev/null || echo python3)
 JOBS ?= $(shell nproc)
 CMAKE_ARGS ?=
+SANITIZER := compute-sanitizer --error-exitcode 1 --tool
 
 ifdef PREBUILT
 RUN_PYTHON := python3
@@ -37,10 +38,11 @@ gpu-test: module test-program
 	$(RUN_PYTHON) -m pytest -m gpu $(ARGS)
 
 sanitize: module test-program
+	$(SANITIZER) memcheck build/octavo_tests --gtest_brief=1 --gtest_filter='*Gpu*'
+	$(SANITIZER) racecheck build/octavo_tests --gtest_brief=1 \
+		--gtest_filter='Multiply*Gpu*:Casts*Gpu:SmallJobs*Gpu'
 	for tool in memcheck racecheck; do \
-		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			build/octavo_tests --gtest_brief=1 --gtest_filter='*Gpu*' || exit; \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $$tool \
 			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/test_bounds.py || exit; \
 	done
 

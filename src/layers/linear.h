@@ -5,8 +5,8 @@
 
 #include "octavo/context.h"
 #include "octavo/quantized.h"
-#include "octavo/recipe.h"
 #include "octavo/view.h"
+#include "plan/recipe.h"
 
 namespace octavo {
 

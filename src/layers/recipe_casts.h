@@ -3,7 +3,7 @@
 
 #include "numerics/scale_rule.h"
 #include "octavo/quantized.h"
-#include "octavo/recipe.h"
+#include "plan/recipe.h"
 
 namespace octavo {
 

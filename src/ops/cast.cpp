@@ -67,14 +67,15 @@ bool suits_strips(const TileCastJob& job) {
   const CastForm& form = job.forms[0];
   return job.form_count == 1 && job.tile_column_sums == nullptr &&
          form.source == ScaleSource::local &&
-         (form.granularity == Granularity::row || form.granularity == Granularity::column);
+         (form.granularity == Granularity::row || form.granularity == Granularity::column) &&
+         CastOrder(job.x.shape, form.granularity).strip_tiles() <= CastOrder::kMostTilesToMeet;
 }
 
-/// Reads x from memory once: each strip is cast soon after it was measured, out of the L2 cache.
+/// Reads x once: each tile stays on the chip until its whole strip has been measured.
 void cast_strips(Call& call, TileCastJob job) {
   CastForm& form = job.forms[0];
   const Shape groups = scale_shape(job.x.shape, form.granularity);
-  const std::int64_t strips = StripOrder(job.x.shape, form.granularity).strips();
+  const std::int64_t strips = CastOrder(job.x.shape, form.granularity).strips();
   const View zeroed = call.take_floats({1, 1, groups.elements() + strips});
   call.run(&Backend::fill, zeroed, 0.0F);
   form.source = ScaleSource::amax;

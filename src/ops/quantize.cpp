@@ -33,7 +33,8 @@ void dequantize(const QuantizedView& x, const View& out, const Context& context)
   const Call call("dequantize", context);
   call.check().quantized_view("the input", x);
   call.check().output("the output", out, x.data.shape);
-  if (out.shape.elements() > 0) call.run(&Backend::dequantize, DequantizeJob{x.data, ScaleMap::of(x), out});
+  if (out.shape.elements() > 0)
+    call.run(&Backend::dequantize, DequantizeJob{x.data, ScaleMap::of(x), out});
 }
 
 }  // namespace octavo

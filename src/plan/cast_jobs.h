@@ -80,7 +80,7 @@ struct TileCastJob {
   float* tile_column_sums = nullptr;
   CounterReset reset;
   /// If set, the job has one form, by row or by column, and does the AmaxJob for it on the way.
-  /// These are zeroed words, one for each strip of StripOrder.
+  /// These are zeroed words, one for each strip of its CastOrder.
   std::uint32_t* strip_counters = nullptr;
 };
 

@@ -1,7 +1,6 @@
 // Which tile each block of a tile cast takes.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "octavo/quantized.h"
@@ -17,13 +16,16 @@ struct Element {
   constexpr Element transposed() const { return {batch, column, row}; }
 };
 
-/// Numbers the tiles of a stack strip by strip. A strip is a column of tiles if the scales go by
-/// column, and otherwise a row of them, so it holds whole groups. There are under 2^31 tiles.
-class StripOrder {
+/// Numbers the tiles of a stack, of which there are fewer than 2^31, strip by strip. A strip is a
+/// column of tiles if the scales go by column, and otherwise a row of them.
+class CastOrder {
  public:
-  StripOrder() = default;
+  /// The blocks of a strip can wait for each other only if a GPU runs well over this many at once.
+  static constexpr std::uint32_t kMostTilesToMeet = 192;
 
-  constexpr explicit StripOrder(Shape shape, Granularity granularity = Granularity::row)
+  CastOrder() = default;
+
+  constexpr explicit CastOrder(Shape shape, Granularity granularity = Granularity::row)
       : runs_down_(granularity == Granularity::column) {
     const Shape tiles = scale_shape(shape, Granularity::block);
     strip_tiles_ = Divisor(static_cast<std::uint32_t>(runs_down_ ? tiles.rows : tiles.columns));
@@ -49,35 +51,6 @@ class StripOrder {
   Divisor strip_tiles_;
   Divisor matrix_strips_;
   std::int64_t tiles_ = 0;
-};
-
-/// Two blocks for each tile: one measures it, and a later one casts it while it is still in the L2
-/// cache. Blocks start in order and every tile of a strip is measured by a block before any that
-/// casts one, so a block never waits for one that has yet to start.
-class TwoPassOrder {
- public:
-  struct Task {
-    std::uint32_t tile;
-    bool measures;
-  };
-
-  TwoPassOrder() = default;
-
-  /// `slack` is how many more tiles are begun before a strip's first is cast, to spare it the wait.
-  constexpr TwoPassOrder(const StripOrder& order, std::uint32_t slack)
-      : tiles_(static_cast<std::uint32_t>(order.tiles())),
-        lead_(std::min(tiles_, order.strip_tiles() + slack)) {}
-
-  constexpr Task task(std::uint32_t block) const {
-    if (block < lead_) return {block, true};
-    if (block >= 2 * tiles_ - lead_) return {block - tiles_, false};
-    const std::uint32_t turn = block - lead_;
-    return turn % 2 == 0 ? Task{turn / 2, false} : Task{lead_ + turn / 2, true};
-  }
-
- private:
-  std::uint32_t tiles_ = 0;
-  std::uint32_t lead_ = 0;
 };
 
 }  // namespace octavo

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "octavo/recipe.h"
+#include "plan/recipe.h"
 
 namespace octavo {
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "plan/layout.h"
 
@@ -10,36 +9,50 @@ namespace octavo {
 namespace {
 
 constexpr int kWarpThreads = 32;
-
-int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+// Small blocks pack well, and few warps wait at their barrier.
+constexpr int kUsualWarps = 4;
+constexpr int kMostWarpsWithoutCluster = 16;
 
 RowCastPlan spread(std::int64_t chunks, int chunks_per_thread, std::int64_t blocks) {
   const auto needed = static_cast<unsigned>(ceil_div(chunks, chunks_per_thread * blocks));
   const auto threads = static_cast<int>(needed <= kWarpThreads ? std::bit_ceil(needed)
                                                                : round_up(needed, kWarpThreads));
-  return {threads, chunks_per_thread, blocks > 1 ? 1 : std::max(1, knob("MT", 128) / threads),
-          blocks};
+  const int rows = blocks > 1 ? 1 : std::max(1, kUsualWarps * kWarpThreads / threads);
+  return {threads, chunks_per_thread, rows, blocks};
+}
+
+/// More bytes spread a thread's set-up thinner. Fewer keep a short row's stores in whole sectors,
+/// and give a small tensor more threads.
+int bytes_per_thread(Shape shape, DType dtype) {
+  const std::int64_t row_bytes = shape.columns * element_bytes(dtype);
+  if (row_bytes > 8192) return kMaxRowCastBytesPerThread;
+  const bool is_small = shape.elements() * element_bytes(dtype) <= std::int64_t{1} << 20;
+  return row_bytes <= 256 || is_small ? 32 : 64;
 }
 
 }  // namespace
 
 RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster) {
-  const int bytes = element_bytes(dtype);
-  const std::int64_t row_bytes = shape.columns * bytes;
-  int bytes_per_thread = row_bytes > 8192 ? 128 : 64;
-  if (row_bytes <= 256 || (shape.elements() * bytes <= 1 << 20 && row_bytes <= 8192)) bytes_per_thread = 32;
-  const int chunks_per_thread = knob("BT", bytes_per_thread) / (kChunkLength * bytes);
+  const int chunks_per_thread =
+      bytes_per_thread(shape, dtype) / (kChunkLength * element_bytes(dtype));
   const std::int64_t chunks = ceil_div(shape.columns, kChunkLength);
   const std::int64_t warps = ceil_div(chunks, std::int64_t{chunks_per_thread} * kWarpThreads);
-  std::int64_t blocks = warps <= 16 ? 1 : ceil_div(warps, knob("UT", 8));
-  if (in_one_cluster && blocks > kMaxClusterBlocks) blocks = ceil_div(warps, ceil_div(warps, kMaxClusterBlocks));
-  return spread(chunks, chunks_per_thread, blocks);
+  if (warps <= kMostWarpsWithoutCluster) return spread(chunks, chunks_per_thread, 1);
+  const std::int64_t block_warps =
+      std::max<std::int64_t>(kUsualWarps, in_one_cluster ? ceil_div(warps, kMaxClusterBlocks) : 0);
+  return spread(chunks, chunks_per_thread, ceil_div(warps, block_warps));
 }
 
-RowCastPlan plan_dequantize(std::int64_t row_pieces) {
-  const auto most = static_cast<int>(std::clamp<std::int64_t>(row_pieces / 8, 1, knob("BT", kMaxDequantizePieces)));
-  const RowCastPlan plan = spread(row_pieces, most, ceil_div(row_pieces, most * knob("UT", 128)));
-  return spread(row_pieces, static_cast<int>(ceil_div(row_pieces, plan.threads_per_row * plan.blocks_per_row)), plan.blocks_per_row);
+RowCastPlan plan_dequantize(std::int64_t columns, DType out, bool from_wire) {
+  // Memory takes writes best when few are in flight, so a thread takes only as many pieces as pay
+  // for its set-up. Eight lanes or more share a row, to fill a cache line.
+  const int worthwhile = from_wire ? kMaxDequantizePieces : out == DType::float32 ? 3 : 2;
+  const std::int64_t pieces = ceil_div(columns * element_bytes(out), kRowAlignmentBytes);
+  const auto most = static_cast<int>(std::clamp<std::int64_t>(pieces / 8, 1, worthwhile));
+  const std::int64_t blocks = ceil_div(pieces, std::int64_t{most} * kUsualWarps * kWarpThreads);
+  RowCastPlan plan = spread(pieces, most, blocks);
+  plan.chunks_per_thread = static_cast<int>(ceil_div(pieces, plan.threads_per_row * blocks));
+  return plan;
 }
 
 }  // namespace octavo

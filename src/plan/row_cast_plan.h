@@ -19,13 +19,14 @@ constexpr bool fits_in_cluster(std::int64_t columns, DType dtype) {
          std::int64_t{kMaxClusterBlocks} * kMaxRowCastThreads * kMaxRowCastBytesPerThread;
 }
 
-/// With `in_one_cluster`, the rows must fit in one.
+/// With `in_one_cluster`, the rows must fit in one. Threads hold 32, 64 or, if the row fills whole
+/// warps, 128 bytes.
 RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster);
 
 /// A thread of the dequantizer writes up to this many pieces of 16 bytes.
-inline constexpr int kMaxDequantizePieces = 8;
+inline constexpr int kMaxDequantizePieces = 4;
 
 /// The same spread of rows over threads, with pieces in place of chunks.
-RowCastPlan plan_dequantize(std::int64_t row_pieces);
+RowCastPlan plan_dequantize(std::int64_t columns, DType out, bool from_wire);
 
 }  // namespace octavo

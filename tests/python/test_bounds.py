@@ -12,6 +12,7 @@ import torch
 import emulation
 import octavo
 from checks import assert_product_of, assert_same_bits, assert_same_cast
+from octavo import codec
 from passes import Inputs, assert_matches_emulation, run
 from samples import A_GRANULARITIES, B_GRANULARITIES, GRANULARITIES, RECIPES, each, on, uneven
 
@@ -57,3 +58,19 @@ def test_a_stack_with_more_tiles_than_the_gpu_has_multiprocessors(device):
 def test_linear(device, recipe, dtype, m, k, n):
     inputs = Inputs.normal(m, k, n, dtype)
     assert_matches_emulation(run(inputs.to(device), recipe), inputs, recipe)
+
+
+# A warp shares the first, a block holds the second, and a cluster the third.
+@each("columns", [37, 4005, 40001])
+@each("dtype", [torch.float32, torch.bfloat16])
+def test_rows_of_odd_width(device, dtype, columns):
+    x = uneven(3, columns, dtype=dtype)
+    assert_same_cast(octavo.quantize(x.to(device)), emulation.quantize(x, "row"))
+    for encode, decode, *row_dim in [
+        (codec.encode, codec.decode),
+        (codec.encode_padded, codec.decode_padded, 12),
+    ]:
+        payload = encode(x.to(device), *row_dim)
+        assert torch.equal(payload.cpu(), encode(x, *row_dim))
+        expected = decode(payload.cpu(), *row_dim, dtype=dtype)
+        assert_same_bits(decode(payload, *row_dim, dtype=dtype), expected)

@@ -1,4 +1,4 @@
-// Addresses in shared memory, a block's own and its peers'.
+// Instructions on addresses.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,10 @@ __device__ inline std::uint32_t peer_address(const void* pointer, std::uint32_t 
       : "=r"(address)
       : "r"(shared_address(pointer)), "r"(rank));
   return address;
+}
+
+__device__ inline void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 }  // namespace octavo::cuda::ptx

@@ -50,4 +50,18 @@ __device__ inline float max_or_nan(float a, float b) {
   return larger;
 }
 
+/// The larger magnitude in each half of a word, or NaN. The signs of the result mean nothing.
+template <typename T>
+__device__ inline std::uint32_t max_magnitudes(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t larger = 0;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  } else {
+    larger = bits_of(max_or_nan(fabsf(float_from_bits(a)), fabsf(float_from_bits(b))));
+  }
+  return larger;
+}
+
 }  // namespace octavo::cuda::ptx

@@ -10,11 +10,10 @@ __device__ inline void count_up(std::uint32_t* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-__device__ inline void wait_for_count(const std::uint32_t* counter, std::uint32_t wanted) {
+__device__ inline std::uint32_t read_count(const std::uint32_t* counter) {
   std::uint32_t count = 0;
-  do {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
-  } while (count < wanted);
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
 }
 
 }  // namespace octavo::cuda::ptx

@@ -37,8 +37,11 @@ __global__ void __launch_bounds__(kMaxRowCastThreads)
     return count_inside(first, share.exists ? columns : -kChunkLength,
                         (Count * kWarpThreads + 1) * kChunkLength);
   };
+  // Only long rows fill the registers. A constant then puts every offset into its instruction.
+  constexpr bool kIsLong = Count * sizeof(Chunk<In>) == kMaxRowCastBytesPerThread;
   RowRun<In, Count, Regular> run(
-      share.lanes, remaining(Regular ? shape.columns : job.buckets.used_columns(shape, share.row)));
+      kIsLong ? kWarpThreads : share.lanes,
+      remaining(Regular ? shape.columns : job.buckets.used_columns(shape, share.row)));
   const std::int64_t stride = Regular ? 1 : job.x.strides.column;
   const In* const from = job.x.at<const In>(share.batch, share.row, 0) + first * stride;
   if (parameters.cluster_size > 1) row_amax.expect_cluster(parameters.cluster_size);

@@ -7,18 +7,16 @@
 //   2.                                          find the amax of its eight lines
 //   3. find a multiplier, write the scale
 //   4.                                          convert and write
-#include <cstdlib>
 #include <span>
 
 #include "cuda/jobs.h"
-#include "cuda/ptx/counter.cuh"
 #include "cuda/quantize/counter_reset.cuh"
+#include "cuda/quantize/strip_amax.cuh"
 #include "cuda/quantize/tile_form.cuh"
 
 namespace octavo::cuda {
 namespace {
 
-constexpr int kLineWarps = kTileLength / kWarpThreads;
 static_assert(kTileThreads == 2 * kTileLength);
 
 struct Output {
@@ -34,9 +32,8 @@ struct Parameters {
   Output by_columns;
   float* tile_column_sums;
   CounterReset reset;
-  StripOrder order;
+  CastOrder order;
   std::uint32_t* strip_counters;
-  TwoPassOrder passes;
 };
 
 template <bool ByRows, bool Folds, typename In>
@@ -68,25 +65,15 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 4 : 2)
   __shared__ TileStaging staging;
   const Output& output = ByRows ? parameters.by_rows : parameters.by_columns;
   const CastForm& form = output.form;
-  const bool two_passes = parameters.strip_counters != nullptr;
-  const auto [index, measures] =
-      two_passes ? parameters.passes.task(blockIdx.x) : TwoPassOrder::Task{blockIdx.x, false};
-  const Element tile = parameters.order.origin(index);
+  const Element tile = parameters.order.origin(blockIdx.x);
   const bool has_line = threadIdx.x < kTileLength;
 
   wait_for_earlier_kernels();
   Patch<In> x = Patch<In>::load(parameters.x, tile);
   reset_counters(parameters.reset);
-  if (two_passes) {
-    std::uint32_t* const counter = &parameters.strip_counters[parameters.order.strip(index)];
-    if (measures) {
-      raise_line_amax(x, tile, form.codes.shape, ByRows ? Granularity::row : Granularity::column,
-                      form.amax, shared.amax);
-      __syncwarp();
-      if (has_line && ptx::lane() == 0) ptx::count_up(counter);
-      return;
-    }
-    if (has_line) ptx::wait_for_count(counter, parameters.order.strip_tiles() * kLineWarps);
+  if (parameters.strip_counters != nullptr) {
+    const StripMeeting meeting{parameters.strip_counters, parameters.order};
+    meeting.find_amax<ByRows>(x, parameters.x.view, tile, form, shared.amax);
   } else if (form.source == ScaleSource::local) {
     measure<ByRows, false>(x, output, shared);
     __syncthreads();
@@ -112,6 +99,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
 
   wait_for_earlier_kernels();
   Patch<In> x = Patch<In>::load(parameters.x, tile);
+  Patch<In>::prefetch(parameters.x, parameters.order);
   if (has_row) fetch_fold(parameters.by_rows.form, true, tile, line, rows);
   if (has_column) fetch_fold(parameters.by_columns.form, false, tile, line, columns);
   reset_counters(parameters.reset);
@@ -135,18 +123,14 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
 }
 
 Parameters parameters_for(const TileCastJob& job) {
-  const bool two_passes = job.strip_counters != nullptr;
-  const StripOrder order(job.x.shape, two_passes       ? job.forms[0].granularity
-                                      : getenv("DOWN") ? Granularity::column
-                                                       : Granularity::row);
-  Parameters parameters{TiledView(job.x),
-                        {},
-                        {},
-                        job.tile_column_sums,
-                        job.reset,
-                        order,
-                        job.strip_counters,
-                        TwoPassOrder(order, getenv("SL") ? atoi(getenv("SL")) : 256)};
+  Parameters parameters{};
+  parameters.x = TiledView(job.x);
+  parameters.tile_column_sums = job.tile_column_sums;
+  parameters.reset = job.reset;
+  parameters.strip_counters = job.strip_counters;
+  parameters.order = job.strip_counters != nullptr
+                         ? CastOrder(job.x.shape, job.forms[0].granularity)
+                         : CastOrder(job.x.shape);
   for (const CastForm& form : std::span(job.forms.data(), job.form_count)) {
     // A second form by tensor takes the columns: one scale fits lines that run either way.
     const bool by_rows = lines_are_rows(form.granularity) && !parameters.by_rows.exists;
@@ -162,8 +146,7 @@ Parameters parameters_for(const TileCastJob& job) {
 
 void cast_tiles(const TileCastJob& job, cudaStream_t stream) {
   const Parameters parameters = parameters_for(job);
-  const Grid grid{.blocks = parameters.order.tiles() * (job.strip_counters != nullptr ? 2 : 1),
-                  .threads = kTileThreads};
+  const Grid grid{.blocks = parameters.order.tiles(), .threads = kTileThreads};
   const bool is_plain =
       job.form_count == 1 && !job.forms[0].fold && job.tile_column_sums == nullptr;
   visit_float(job.x.dtype, [&]<typename In>(In) {

@@ -7,7 +7,7 @@ namespace {
 
 __global__ void __launch_bounds__(kTileThreads)
     copy_codes_kernel(const __grid_constant__ TiledView from, const __grid_constant__ TileWriter to,
-                      const __grid_constant__ StripOrder order) {
+                      const __grid_constant__ CastOrder order) {
   __shared__ TileStaging staging;
   const Element tile = order.origin(blockIdx.x);
   wait_for_earlier_kernels();
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kTileThreads)
 }  // namespace
 
 void copy_codes(const View& from, const View& to, cudaStream_t stream) {
-  const StripOrder order(from.shape);
+  const CastOrder order(from.shape);
   launch(copy_codes_kernel, {.blocks = order.tiles(), .threads = kTileThreads}, stream,
          TiledView(from), TileWriter(to), order);
 }

@@ -1,4 +1,4 @@
-// The first of two passes, where no order of tiles would keep the input in the cache.
+// The first of two passes, for groups too large to stay on the chip.
 #include "cuda/jobs.h"
 #include "cuda/quantize/tile_amax.cuh"
 
@@ -8,7 +8,7 @@ namespace {
 template <typename In>
 __global__ void __launch_bounds__(kTileThreads)
     find_amax_kernel(const __grid_constant__ AmaxJob job, const __grid_constant__ TiledView x,
-                     const __grid_constant__ StripOrder order) {
+                     const __grid_constant__ CastOrder order) {
   __shared__ LineReduction shared;
   // Backwards, so that the second pass starts on what this one leaves in the cache.
   const Element tile = order.origin(gridDim.x - 1 - blockIdx.x);
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kTileThreads)
 }  // namespace
 
 void find_amax(const AmaxJob& job, cudaStream_t stream) {
-  const StripOrder order(job.x.shape);
+  const CastOrder order(job.x.shape);
   visit_float(job.x.dtype, [&]<typename In>(In) {
     launch(find_amax_kernel<In>, {.blocks = order.tiles(), .threads = kTileThreads}, stream, job,
            TiledView(job.x), order);

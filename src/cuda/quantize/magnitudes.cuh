@@ -1,4 +1,4 @@
-// Magnitudes compare as integers, two at a time where they have 16 bits. NaN is then the largest.
+// Largest magnitudes, found two at a time where they have 16 bits. NaN counts as the largest.
 #pragma once
 
 #include <cstdint>
@@ -17,33 +17,22 @@ class Magnitudes {
   __device__ void raise(const Chunk<T>& chunk) {
 #pragma unroll
     for (int i = 0; i < Chunk<T>::kWords; ++i) {
-      largest_.words[i] = larger(largest_.words[i], chunk.words[i] & kMask);
+      largest_.words[i] = ptx::max_magnitudes<T>(largest_.words[i], chunk.words[i]);
     }
   }
 
-  __device__ float operator[](int place) const { return largest_[place]; }
+  __device__ float operator[](int place) const { return fabsf(largest_[place]); }
 
   /// Of all eight, as the bits of a float32.
   __device__ std::uint32_t largest_bits() const {
-    std::uint32_t word = 0;
+    Chunk<T> all = largest_;
 #pragma unroll
-    for (const std::uint32_t own : largest_.words) word = larger(word, own);
-    if constexpr (kPairs) {
-      return magnitude_bits(
-          to_float(T{static_cast<std::uint16_t>(max(word >> 16, word & 0xFFFF))}));
-    } else {
-      return word;
-    }
+    for (int i = 1; i < Chunk<T>::kWords; ++i)
+      all.words[0] = ptx::max_magnitudes<T>(all.words[0], all.words[i]);
+    return max(magnitude_bits(all[0]), magnitude_bits(all[Chunk<T>::kPerWord - 1]));
   }
 
  private:
-  static constexpr bool kPairs = sizeof(T) == 2;
-  static constexpr std::uint32_t kMask = kPairs ? 0x7FFF7FFF : kMagnitudeMask;
-
-  __device__ static std::uint32_t larger(std::uint32_t a, std::uint32_t b) {
-    return kPairs ? __vmaxu2(a, b) : max(a, b);
-  }
-
   Chunk<T> largest_;
 };
 

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/address.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/quantize/chunk.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -76,6 +77,22 @@ struct Patch {
                             : load_awkward(from, view.strides.column, columns, has_neighbours);
     }
     return patch;
+  }
+
+  /// Asks for the tile of a later block, a cache line for each thread, so that memory stays busy
+  /// while this block's registers are full.
+  __device__ static void prefetch(const TiledView& tiled, const CastOrder& order) {
+    // At three times this, tiles are evicted before their turn.
+    constexpr std::uint32_t kBlocksAhead = 128;
+    constexpr int kLineLength = 128 / sizeof(T);
+    if (kBlocksAhead >= gridDim.x - blockIdx.x) return;
+    const Element tile = order.origin(blockIdx.x + kBlocksAhead);
+    if (!tiled.is_whole(tile)) return;
+    const T* const half_row = tiled.view.at<T>(tile.batch, tile.row + threadIdx.x / 2, 0) +
+                              tile.column + threadIdx.x % 2 * (kTileLength / 2);
+#pragma unroll
+    for (int column = 0; column < kTileLength / 2; column += kLineLength)
+      ptx::prefetch_to_l2(half_row + column);
   }
 
   __device__ void keep_packed() {

@@ -20,7 +20,7 @@ class RowAmax {
       delivered_.arrive_expecting(blocks * sizeof(std::uint32_t));
       ptx::publish_barriers();
     }
-    __syncthreads();
+    __syncwarp();
     ptx::arrive_in_cluster();
   }
 

@@ -1,0 +1,54 @@
+// The blocks of a strip find its amax together, while each keeps its tile in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/counter.cuh"
+#include "cuda/quantize/tile_amax.cuh"
+#include "plan/cast_jobs.h"
+
+namespace octavo::cuda {
+
+struct StripMeeting {
+  std::uint32_t* counters = nullptr;
+  CastOrder order;
+
+  /// Returns when `form.amax` is final for the block's lines. Blocks start in order, so the others
+  /// are normally a few microseconds behind. But other kernels may leave no room for them, and a
+  /// block that has waited too long measures its lines by itself, slowly.
+  template <bool ByRows, typename In>
+  __device__ void find_amax(const Patch<In>& x, const View& source, Element tile,
+                            const CastForm& form, LineReduction& shared) const {
+    raise_line_amax(x, tile, source.shape, ByRows ? Granularity::row : Granularity::column,
+                    form.amax, shared);
+    if (order.strip_tiles() == 1) return;
+    __syncthreads();
+    if (__syncthreads_or(threadIdx.x == 0 && !meet()) == 0) return;
+
+    const Element at = line_origin(tile, ByRows, static_cast<int>(threadIdx.x));
+    if (threadIdx.x >= kTileLength || !is_inside(at, source.shape)) return;
+    const View lines = ByRows ? source : source.transposed();
+    const In* element = lines.at<const In>(at.batch, ByRows ? at.row : at.column, 0);
+    std::uint32_t amax = 0;
+#pragma unroll 4
+    for (int i = 0; i < static_cast<int>(lines.shape.columns);
+         ++i, element += lines.strides.column) {
+      amax = max(amax, magnitude_bits(to_float(*element)));
+    }
+    raise_shared_amax(form.amax.at(at.batch, at.row, at.column), amax);
+  }
+
+  /// Whether all blocks of the strip have been here within some hundreds of microseconds.
+  __device__ bool meet() const {
+    constexpr int kMostPolls = 1024;
+    std::uint32_t* const counter = &counters[order.strip(blockIdx.x)];
+    ptx::count_up(counter);
+#pragma unroll 1
+    for (int polls = 0; polls < kMostPolls; ++polls) {
+      if (ptx::read_count(counter) == order.strip_tiles()) return true;
+    }
+    return false;
+  }
+};
+
+}  // namespace octavo::cuda
