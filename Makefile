@@ -63,7 +63,7 @@ ifndef PREBUILT
 module: build/build.ninja
 	.venv/bin/cmake --build build --parallel $(JOBS) --target _core
 
-test-program: .venv/test-installed module
+test-program: .venv/test-installed .venv/torchrec-installed module
 	.venv/bin/cmake --build build --parallel $(JOBS) --target octavo_tests
 endif
 
@@ -78,8 +78,11 @@ endif
 		-Cwheel.py-api=py3 --constraint .ci/constraints.txt --editable .
 	touch $@
 
+# TorchRec would otherwise pull in FBGEMM's GPU build.
+.venv/torchrec-installed: PIP_ARGS := --no-deps
+
 .venv/%-installed: .venv/installed
-	.venv/bin/python -m pip install --quiet --group $*
+	.venv/bin/python -m pip install --quiet $(PIP_ARGS) --group $*
 	touch $@
 
 build/build.ninja: .venv/installed

@@ -27,7 +27,7 @@ int bytes_per_thread(Shape shape, DType dtype) {
   const std::int64_t row_bytes = shape.columns * element_bytes(dtype);
   if (row_bytes > 8192) return kMaxRowCastBytesPerThread;
   const bool is_small = shape.elements() * element_bytes(dtype) <= std::int64_t{1} << 20;
-  return row_bytes <= 256 || is_small ? 32 : 64;
+  return row_bytes <= 256 || is_small ? kMinRowCastBytesPerThread : 2 * kMinRowCastBytesPerThread;
 }
 
 }  // namespace

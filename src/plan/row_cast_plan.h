@@ -11,6 +11,7 @@ inline constexpr int kChunkLength = 8;
 inline constexpr int kMaxRowCastThreads = 1024;
 /// What a thread can keep in registers when a block has that many threads.
 inline constexpr int kMaxRowCastBytesPerThread = 128;
+inline constexpr int kMinRowCastBytesPerThread = kMaxRowCastBytesPerThread / 4;
 inline constexpr int kMaxClusterBlocks = 8;
 
 /// Whether a cluster can keep a row in its registers between its amax and its cast.

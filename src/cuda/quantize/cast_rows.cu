@@ -20,8 +20,8 @@ __device__ void write_scale(const RowCastJob& job, const RowShare& share, float 
   if (job.form.granularity == Granularity::tensor && (share.batch != 0 || share.row != 0)) return;
   float* const to = job.form.scales.at(share.batch, share.row, 0);
   *to = scale;
-  if (job.buckets.tagged)
-    *reinterpret_cast<std::int32_t*>(to + 1) = job.buckets.tag(job.x.shape, share.row);
+  if (!job.buckets.tagged) return;
+  *reinterpret_cast<std::int32_t*>(to + 1) = job.buckets.tag(job.x.shape, share.row);
 }
 
 template <typename In, Fp8 Out, int Count, bool Regular>
@@ -31,7 +31,9 @@ __global__ void __launch_bounds__(kMaxRowCastThreads)
   const RowCastJob& job = parameters.job;
   const CastForm& form = job.form;
   const Shape shape = job.x.shape;
-  const RowShare share = parameters.spread.own(Count);
+  // A first pass runs backwards, so that the second starts on what it leaves in the cache.
+  const RowShare share =
+      parameters.spread.own(job.only_measures ? gridDim.x - 1 - blockIdx.x : blockIdx.x, Count);
   const std::int64_t first = share.first_piece * kChunkLength;
   const auto remaining = [&](std::int64_t columns) {
     return count_inside(first, share.exists ? columns : -kChunkLength,
@@ -45,6 +47,8 @@ __global__ void __launch_bounds__(kMaxRowCastThreads)
   const std::int64_t stride = Regular ? 1 : job.x.strides.column;
   const In* const from = job.x.at<const In>(share.batch, share.row, 0) + first * stride;
   if (parameters.cluster_size > 1) row_amax.expect_cluster(parameters.cluster_size);
+  // A small cast is all latency. The L2 cache is coherent, so it can be filled before the wait.
+  if constexpr (Count * sizeof(Chunk<In>) == kMinRowCastBytesPerThread) run.prefetch(from, stride);
 
   wait_for_earlier_kernels();
   run.load(from, first == 0, stride, parameters.readable);

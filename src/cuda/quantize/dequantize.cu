@@ -43,7 +43,7 @@ template <Fp8 In, typename Out, Scaled Kind>
 __global__ void dequantize_kernel(const __grid_constant__ DequantizeJob job,
                                   const __grid_constant__ RowSpread spread, int pieces_per_thread) {
   constexpr int kLength = kPieceLength<Out>;
-  const RowShare share = spread.own(pieces_per_thread);
+  const RowShare share = spread.own(blockIdx.x, pieces_per_thread);
   const In* const codes = job.codes.at<const In>(share.batch, share.row, 0);
   const float* const scales = job.scales.at(share.batch, share.row, 0);
   Out* out = job.out.at<Out>(share.batch, share.row, 0);

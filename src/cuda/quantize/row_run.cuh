@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/address.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/quantize/magnitudes.cuh"
 #include "plan/layout.h"
@@ -38,6 +39,13 @@ class RowRun {
  public:
   /// The chunks are `lanes` chunks apart, and the row ends `remaining` elements after the first.
   __device__ RowRun(int lanes, int remaining) : lanes_(lanes), remaining_(remaining) {}
+
+  __device__ void prefetch(const T* from, std::int64_t stride) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (offset(i) < remaining_) ptx::prefetch_to_l2(from + offset(i) * stride);
+    }
+  }
 
   /// Whatever lies outside the row comes out as zero.
   __device__ void load(const T* from, bool starts_row, std::int64_t stride, Extent readable) {

@@ -34,12 +34,12 @@ class RowSpread {
 
   Grid grid() const { return grid_; }
 
-  __device__ RowShare own(int pieces_per_thread) const {
+  __device__ RowShare own(std::uint32_t block, int pieces_per_thread) const {
     const std::int64_t stacked =
-        std::int64_t{blocks_per_row_.quotient(blockIdx.x)} * blockDim.y + threadIdx.y;
+        std::int64_t{blocks_per_row_.quotient(block)} * blockDim.y + threadIdx.y;
     const std::uint32_t lane = threadIdx.x % kWarpThreads;
     const std::int64_t run =
-        std::int64_t{blocks_per_row_.remainder(blockIdx.x)} * blockDim.x + (threadIdx.x - lane);
+        std::int64_t{blocks_per_row_.remainder(block)} * blockDim.x + (threadIdx.x - lane);
     std::int64_t batch = 0;
     if (rows_ != stacked_rows_) batch = rows_ == 1 ? stacked : stacked / rows_;
     return {batch, stacked - batch * rows_, run * pieces_per_thread + lane,
