@@ -33,9 +33,6 @@ constexpr std::int64_t padded_width(std::int64_t columns, std::int64_t row_dim) 
   return (columns + row_dim - 1) / row_dim * (row_dim + 8);
 }
 
-/// Encoding needs no workspace for rows or buckets of up to this many values, and `decode` never.
-inline constexpr std::int64_t kMostColumnsWithoutWorkspace = 8192;
-
 /// `x` is one matrix, with any strides. As in FBGEMM, the multiplier of a row of tiny values
 /// depends on whether there are more than 20 rows.
 void encode(const View& x, const Payload& payload, Direction direction, const Context& context);

@@ -4,6 +4,7 @@
 
 #include "bindings/tensors.h"
 #include "octavo/codec.h"
+#include "plan/row_cast_plan.h"
 
 namespace octavo::bindings {
 namespace {
@@ -15,7 +16,7 @@ codec::Direction direction_of(bool backward) {
 }
 
 Workspace workspace_to_encode(std::int64_t columns) {
-  return columns <= codec::kMostColumnsWithoutWorkspace ? Workspace::none : Workspace::measured;
+  return columns <= kMostColumnsWithoutWorkspace ? Workspace::none : Workspace::measured;
 }
 
 void encode(handle host, handle x, handle payload, bool backward) {

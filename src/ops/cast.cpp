@@ -1,5 +1,7 @@
 #include "ops/cast.h"
 
+#include <stdexcept>
+
 #include "plan/cast_order.h"
 #include "plan/layout.h"
 #include "plan/row_cast_plan.h"
@@ -7,7 +9,15 @@
 namespace octavo {
 namespace {
 
+bool spans_tiles(Granularity granularity) {
+  return granularity == Granularity::tensor || granularity == Granularity::row ||
+         granularity == Granularity::column;
+}
+
 CastForm form_of(const CastTarget& target) {
+  if (target.fold && spans_tiles(target.out.granularity)) {
+    throw std::logic_error("octavo: only scales within a tile can take a fold");
+  }
   return {.codes = target.out.data,
           .scales = ScaleMap::of(target.out),
           .granularity = target.out.granularity,
@@ -15,11 +25,6 @@ CastForm form_of(const CastTarget& target) {
           .source = target.scale_is_given ? ScaleSource::given : ScaleSource::local,
           .amax = {},
           .fold = target.fold};
-}
-
-bool spans_tiles(Granularity granularity) {
-  return granularity == Granularity::tensor || granularity == Granularity::row ||
-         granularity == Granularity::column;
 }
 
 /// A group without elements has an amax of 0.
@@ -63,12 +68,12 @@ void cast_rows(Call& call, const View& x, const CastForm& form, CounterReset res
   call.run(&Backend::cast_rows, job);
 }
 
-bool suits_strips(const TileCastJob& job) {
+bool suits_strips(const TileCastJob& job, int processors) {
   const CastForm& form = job.forms[0];
   return job.form_count == 1 && job.tile_column_sums == nullptr &&
          form.source == ScaleSource::local &&
          (form.granularity == Granularity::row || form.granularity == Granularity::column) &&
-         CastOrder(job.x.shape, form.granularity).strip_tiles() <= CastOrder::kMostTilesToMeet;
+         CastOrder(job.x.shape, form.granularity).strips_can_meet(processors);
 }
 
 /// Reads x once: each tile stays on the chip until its whole strip has been measured.
@@ -126,7 +131,7 @@ void cast(Call& call, const View& x, std::span<const CastTarget> targets,
     }
     if (suits_rows(job)) {
       cast_rows(call, job.x, job.forms[0], job.reset);
-    } else if (suits_strips(job)) {
+    } else if (suits_strips(job, call.processors())) {
       cast_strips(call, job);
     } else {
       cast_tiles(call, job);

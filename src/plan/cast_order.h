@@ -20,9 +20,6 @@ struct Element {
 /// column of tiles if the scales go by column, and otherwise a row of them.
 class CastOrder {
  public:
-  /// The blocks of a strip can wait for each other only if a GPU runs well over this many at once.
-  static constexpr std::uint32_t kMostTilesToMeet = 192;
-
   CastOrder() = default;
 
   constexpr explicit CastOrder(Shape shape, Granularity granularity = Granularity::row)
@@ -37,6 +34,12 @@ class CastOrder {
   constexpr std::uint32_t strip_tiles() const { return strip_tiles_.value(); }
   constexpr std::int64_t strips() const { return tiles_ / strip_tiles(); }
   constexpr std::uint32_t strip(std::uint32_t tile) const { return strip_tiles_.quotient(tile); }
+
+  /// Whether the GPU runs enough blocks at once, two or more on each multiprocessor, that those of
+  /// a strip can wait for each other.
+  constexpr bool strips_can_meet(int multiprocessors) const {
+    return strip_tiles() <= static_cast<std::uint32_t>(multiprocessors * 3 / 2);
+  }
 
   constexpr Element origin(std::uint32_t tile) const {
     const std::uint32_t along = strip_tiles_.remainder(tile);

@@ -20,6 +20,10 @@ constexpr bool fits_in_cluster(std::int64_t columns, DType dtype) {
          std::int64_t{kMaxClusterBlocks} * kMaxRowCastThreads * kMaxRowCastBytesPerThread;
 }
 
+/// In any dtype, a cast by rows of up to this many values needs no workspace.
+inline constexpr std::int64_t kMostColumnsWithoutWorkspace = 8192;
+static_assert(fits_in_cluster(kMostColumnsWithoutWorkspace, DType::float32));
+
 /// With `in_one_cluster`, the rows must fit in one. Threads hold 32, 64 or, if the row fills whole
 /// warps, 128 bytes.
 RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster);

@@ -6,6 +6,7 @@
 
 #include "harness/codec_fixture.h"
 #include "harness/row_shapes.h"
+#include "plan/row_cast_plan.h"
 
 namespace octavo::test {
 namespace {
@@ -136,7 +137,7 @@ TEST_P(Codec, DecodesEveryCodeWithAnyMultiplier) {
 
 // The bindings rely on this to skip measuring.
 TEST_P(Codec, NeedsNoWorkspaceUpToThePromisedWidth) {
-  constexpr std::int64_t kColumns = codec::kMostColumnsWithoutWorkspace;
+  constexpr std::int64_t kColumns = kMostColumnsWithoutWorkspace;
   for (const std::int64_t rows : {1, 40}) {
     const Tensor x(device(), DType::float32, {1, rows, kColumns});
     const Tensor bytes(device(), wire::kByte, {1, rows, codec::encoded_width(kColumns)});

@@ -156,7 +156,7 @@ TEST_P(Quantize, LongRowsFromOddStarts) {
 TEST_P(Quantize, LongRowsAndLongColumns) {
   for (const Granularity granularity : kGranularities) {
     for (const Shape shape :
-         {Shape{1, 3, 1368}, Shape{1, 2, 14336}, Shape{1, 4096, 3}, Shape{1, 24700, 2}}) {
+         {Shape{1, 3, 1368}, Shape{1, 2, 14336}, Shape{1, 4096, 3}, Shape{1, 25500, 2}}) {
       ASSERT_TRUE(matches(input(shape), draw(granularity)));
     }
   }

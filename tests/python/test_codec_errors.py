@@ -58,3 +58,15 @@ def test_message(message):
     pattern = ".*".join(map(re.escape, f"octavo.codec.{message}".split("…")))
     with pytest.raises(kind, match=f"^{pattern}"):
         (TYPE_ERRORS | VALUE_ERRORS)[message]()
+
+
+def test_tags_that_prove_another_row_dim(device):
+    payload = encode_padded(torch.ones(1, 64, device=device), 32)
+    with pytest.raises(ValueError, match="row_dim is 12; it is damaged, or was encoded with"):
+        decode_padded(payload, 12)
+
+
+@pytest.mark.parametrize("row_dim", [2**31, 2**70])
+def test_a_row_dim_past_the_limit_is_refused_before_any_allocation(row_dim):
+    with pytest.raises(ValueError, match=re.escape("multiple of 4 below 2^31")):
+        encode_padded(X, row_dim)

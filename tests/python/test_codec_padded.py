@@ -120,5 +120,9 @@ def test_noise_with_any_tags_decodes_as_its_tags_say(device, tags, columns, back
     buckets = torch.randint(256, (len(tags), 3, 16), dtype=torch.uint8)
     buckets.view(torch.int32)[..., -1] = torch.tensor(tags)
     payload = buckets.flatten(1)
+    if columns is None and max(tags[0]) > 8:
+        with pytest.raises(ValueError, match="it is damaged"):
+            codec.decode_padded(payload.to(device), 8, backward=backward)
+        columns = 24
     values = codec.decode_padded(payload.to(device), 8, backward=backward, columns=columns)
     assert_same_bits(values, reference.decode_padded(payload, 8, backward, columns=columns))

@@ -30,6 +30,9 @@ class _Fp8Precision:
     def __eq__(self, other: object) -> bool:
         return getattr(other, "value", None) == "fp8"
 
+    def __hash__(self) -> int:
+        return hash("FP8")  # an enum's member hashes as its name
+
 
 def _checked_context(method: str, ctx: _Context | None) -> _Context:
     if ctx is None:

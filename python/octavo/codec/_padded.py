@@ -52,10 +52,10 @@ def _decode_padded(
 
 def _check_row_dim(operation: str, row_dim: int) -> None:
     check_integer(operation, "row_dim", row_dim)
-    if row_dim <= 0 or row_dim % WORD_BYTES != 0:
+    if not 0 < row_dim < 2**31 or row_dim % WORD_BYTES != 0:
         raise ValueError(
             f"octavo.{operation}: row_dim is {row_dim}, but must be a positive multiple of "
-            f"{WORD_BYTES}"
+            f"{WORD_BYTES} below 2^31"
         )
 
 
@@ -88,9 +88,17 @@ def _unused_codes(payload: Tensor, row_dim: int) -> int:
             "read; pass columns"
         )
     buckets = payload[(0,) * (payload.ndim - 1)].unflatten(0, (-1, row_bytes(row_dim)))
-    # The copy aligns the tags. The clamp treats a damaged one as the core does.
+    # The copy aligns the tags.
     tags = buckets[:, -WORD_BYTES:].flatten().clone().view(torch.int32)
-    return int(tags.clamp(0, row_dim).sum())
+    unused, largest = torch.stack((tags.clamp(0, row_dim).sum(), tags.max().long())).tolist()
+    if torch.compiler.is_compiling():
+        torch._check(largest <= row_dim)
+    elif largest > row_dim:
+        raise ValueError(
+            f"octavo.codec.decode_padded: payload has a bucket with {largest} unused codes, but "
+            f"row_dim is {row_dim}; it is damaged, or was encoded with another row_dim"
+        )
+    return int(unused)
 
 
 def encode_padded(x: Tensor, row_dim: int, *, backward: bool = False) -> Tensor:

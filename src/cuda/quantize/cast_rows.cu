@@ -24,8 +24,13 @@ __device__ void write_scale(const RowCastJob& job, const RowShare& share, float 
   *reinterpret_cast<std::int32_t*>(to + 1) = job.buckets.tag(job.x.shape, share.row);
 }
 
+template <typename In, int Count>
+inline constexpr int kThreadBytes = Count * sizeof(Chunk<In>);
+
+/// Unless told that one block is enough, ptxas spills the smallest instances to fit in a second.
 template <typename In, Fp8 Out, int Count, bool Regular>
-__global__ void __launch_bounds__(kMaxRowCastThreads)
+__global__ void __launch_bounds__(kMaxRowCastThreads,
+                                  kThreadBytes<In, Count> == kMinRowCastBytesPerThread ? 1 : 0)
     cast_rows_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ RowAmax row_amax;
   const RowCastJob& job = parameters.job;
@@ -40,7 +45,7 @@ __global__ void __launch_bounds__(kMaxRowCastThreads)
                         (Count * kWarpThreads + 1) * kChunkLength);
   };
   // Only long rows fill the registers. A constant then puts every offset into its instruction.
-  constexpr bool kIsLong = Count * sizeof(Chunk<In>) == kMaxRowCastBytesPerThread;
+  constexpr bool kIsLong = kThreadBytes<In, Count> == kMaxRowCastBytesPerThread;
   RowRun<In, Count, Regular> run(
       kIsLong ? kWarpThreads : share.lanes,
       remaining(Regular ? shape.columns : job.buckets.used_columns(shape, share.row)));
@@ -48,7 +53,7 @@ __global__ void __launch_bounds__(kMaxRowCastThreads)
   const In* const from = job.x.at<const In>(share.batch, share.row, 0) + first * stride;
   if (parameters.cluster_size > 1) row_amax.expect_cluster(parameters.cluster_size);
   // A small cast is all latency. The L2 cache is coherent, so it can be filled before the wait.
-  if constexpr (Count * sizeof(Chunk<In>) == kMinRowCastBytesPerThread) run.prefetch(from, stride);
+  if constexpr (kThreadBytes<In, Count> == kMinRowCastBytesPerThread) run.prefetch(from, stride);
 
   wait_for_earlier_kernels();
   run.load(from, first == 0, stride, parameters.readable);
