@@ -16,9 +16,8 @@ struct Parameters {
   int cluster_size;
 };
 
-__device__ void write_scale(const RowCastJob& job, const RowShare& share, float scale) {
+__device__ void write_scale(const RowCastJob& job, const RowShare& share, float* to, float scale) {
   if (job.form.granularity == Granularity::tensor && (share.batch != 0 || share.row != 0)) return;
-  float* const to = job.form.scales.at(share.batch, share.row, 0);
   *to = scale;
   if (!job.buckets.tagged) return;
   *reinterpret_cast<std::int32_t*>(to + 1) = job.buckets.tag(job.x.shape, share.row);
@@ -46,22 +45,33 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
   };
   // Only long rows fill the registers. A constant then puts every offset into its instruction.
   constexpr bool kIsLong = kThreadBytes<In, Count> == kMaxRowCastBytesPerThread;
+  const std::int64_t stride = Regular ? 1 : job.x.strides.column;
+  const In* const from = job.x.at<const In>(share.batch, share.row, 0) + first * stride;
   RowRun<In, Count, Regular> run(
       kIsLong ? kWarpThreads : share.lanes,
       remaining(Regular ? shape.columns : job.buckets.used_columns(shape, share.row)));
-  const std::int64_t stride = Regular ? 1 : job.x.strides.column;
-  const In* const from = job.x.at<const In>(share.batch, share.row, 0) + first * stride;
-  if (parameters.cluster_size > 1) row_amax.expect_cluster(parameters.cluster_size);
+  const bool aligned = Regular || run.can_load_aligned(from, stride, parameters.readable);
+  Out* const to = form.codes.at<Out>(share.batch, share.row, 0) + first;
+  float* const scale = form.scales.at(share.batch, share.row, 0);
+  float* const of_group = form.amax.at(share.batch, share.row, 0);
+  const int codes_remaining = remaining(shape.columns);
+  if (parameters.cluster_size > 1) row_amax.expect_cluster();
   // A small cast is all latency. The L2 cache is coherent, so it can be filled before the wait.
-  if constexpr (kThreadBytes<In, Count> == kMinRowCastBytesPerThread) run.prefetch(from, stride);
+  if constexpr (kThreadBytes<In, Count> == kMinRowCastBytesPerThread) {
+    run.prefetch(from, stride);
+    // Irregular rows have more to do after it, so their addresses are worked out here too.
+    if constexpr (!Regular) {
+      asm volatile("" ::"l"(to), "l"(scale), "l"(of_group), "r"(codes_remaining));
+    }
+  }
 
   wait_for_earlier_kernels();
-  run.load(from, first == 0, stride, parameters.readable);
+  run.load(from, first == 0, stride, aligned);
   reset_counters(job.reset);
 
   float multiplier = 1;
   if (form.source == ScaleSource::given) {
-    if (share.exists) multiplier = 1.0F / *form.scales.at(share.batch, share.row, 0);
+    if (share.exists) multiplier = 1.0F / *scale;
     run.turn_infinities_to_nan();
   } else {
     std::uint32_t amax = 0;
@@ -70,18 +80,16 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
       if (parameters.cluster_size > 1) amax = row_amax.in_cluster(amax, parameters.cluster_size);
     }
     if (form.source == ScaleSource::amax && share.exists) {
-      float* const of_group = form.amax.at(share.batch, share.row, 0);
       if (job.only_measures && threadIdx.x == 0) raise_shared_amax(of_group, amax);
       if (!job.only_measures) amax = bits_of(*of_group);
     }
     if (job.only_measures) return;
     const Scaling scaling = form.rule(float_from_bits(amax));
-    if (share.exists && first == 0) write_scale(job, share, scaling.scale);
+    if (share.exists && first == 0) write_scale(job, share, scale, scaling.scale);
     multiplier = scaling.multiplier;
   }
 
-  run.cast(multiplier, form.codes.at<Out>(share.batch, share.row, 0) + first,
-           remaining(shape.columns));
+  run.cast(multiplier, to, codes_remaining);
 }
 
 template <typename In, Fp8 Out, bool Regular>

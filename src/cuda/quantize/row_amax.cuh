@@ -14,10 +14,9 @@ namespace octavo::cuda {
 class RowAmax {
  public:
   /// Early, so that the loads hide the wait for the cluster's other blocks to start.
-  __device__ void expect_cluster(int blocks) {
+  __device__ void expect_cluster() {
     if (threadIdx.x == 0) {
       delivered_.init(1);
-      delivered_.arrive_expecting(blocks * sizeof(std::uint32_t));
       ptx::publish_barriers();
     }
     __syncwarp();
@@ -45,6 +44,7 @@ class RowAmax {
   /// Each block sends its own to all, and none leaves before it has heard from all.
   __device__ std::uint32_t in_cluster(std::uint32_t of_block, int blocks) {
     ptx::wait_for_cluster();
+    if (threadIdx.x == 0) delivered_.arrive_expecting(blocks * sizeof(std::uint32_t));
     if (static_cast<int>(threadIdx.x) < blocks) {
       delivered_.send_to(threadIdx.x, &of_blocks_[ptx::rank_in_cluster()], of_block);
     }

@@ -47,16 +47,22 @@ class RowRun {
     }
   }
 
+  /// Not if the row is strided, or if an aligned load would reach outside the tensor.
+  __device__ bool can_load_aligned(const T* from, std::int64_t stride, Extent readable) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(from);
+    const int early = elements_early(from);
+    const int reach = min(remaining_, offset(Count)) + kChunkLength;
+    const bool is_readable =
+        remaining_ + early <= 0 || (address - early * sizeof(T) >= readable.begin &&
+                                    address + reach * sizeof(T) <= readable.end);
+    return __all_sync(kWholeWarp, stride == 1 && is_readable) != 0;
+  }
+
   /// Whatever lies outside the row comes out as zero.
-  __device__ void load(const T* from, bool starts_row, std::int64_t stride, Extent readable) {
+  __device__ void load(const T* from, bool starts_row, std::int64_t stride, bool aligned) {
     if constexpr (!Regular) {
-      const auto address = reinterpret_cast<std::uintptr_t>(from);
-      early_ = static_cast<int>(address % kRowAlignmentBytes / sizeof(T));
-      const int reach = min(remaining_, offset(Count)) + kChunkLength;
-      const bool is_readable =
-          remaining_ + early_ <= 0 || (address - early_ * sizeof(T) >= readable.begin &&
-                                       address + reach * sizeof(T) <= readable.end);
-      if (!__all_sync(kWholeWarp, stride == 1 && is_readable)) return gather(from, stride);
+      if (!aligned) return gather(from, stride);
+      early_ = elements_early(from);
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -113,11 +119,15 @@ class RowRun {
  private:
   static constexpr int kHeld = Regular ? Count : Count + 1;
 
+  __device__ static int elements_early(const T* from) {
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % kRowAlignmentBytes /
+                            sizeof(T));
+  }
+
   __device__ int offset(int chunk) const { return chunk * lanes_ * kChunkLength; }
   __device__ bool leads() const { return (ptx::lane() & (lanes_ - 1)) == 0; }
 
   __device__ void gather(const T* from, std::int64_t stride) {
-    early_ = 0;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       chunks_[i] = Chunk<T>::gather(from + offset(i) * stride, stride, remaining_ - offset(i));
