@@ -34,10 +34,13 @@ void scale_empty_groups(Call& call, const CastTarget& target) {
   }
 }
 
-ScaleMap take_zeroed_amax(Call& call, Shape shape, Granularity granularity) {
-  const View amax = call.take_floats(scale_shape(shape, granularity));
-  call.run(&Backend::fill, amax, 0.0F);
-  return ScaleMap::of(amax, granularity);
+/// `words_after` more zeros follow it.
+ScaleMap take_zeroed_amax(Call& call, Shape shape, Granularity granularity,
+                          std::int64_t words_after = 0) {
+  const Shape groups = scale_shape(shape, granularity);
+  const View zeroed = call.take_floats({1, 1, groups.elements() + words_after});
+  call.run(&Backend::fill, zeroed, 0.0F);
+  return ScaleMap::of(View::contiguous(zeroed.data, DType::float32, groups), granularity);
 }
 
 ScaleMap find_amax(Call& call, const View& x, Granularity granularity) {
@@ -79,13 +82,11 @@ bool suits_strips(const TileCastJob& job, int processors) {
 /// Reads x once: each tile stays on the chip until its whole strip has been measured.
 void cast_strips(Call& call, TileCastJob job) {
   CastForm& form = job.forms[0];
-  const Shape groups = scale_shape(job.x.shape, form.granularity);
+  const std::int64_t groups = scale_shape(job.x.shape, form.granularity).elements();
   const std::int64_t strips = CastOrder(job.x.shape, form.granularity).strips();
-  const View zeroed = call.take_floats({1, 1, groups.elements() + strips});
-  call.run(&Backend::fill, zeroed, 0.0F);
   form.source = ScaleSource::amax;
-  form.amax = ScaleMap::of(View::contiguous(zeroed.data, DType::float32, groups), form.granularity);
-  job.strip_counters = zeroed.at<std::uint32_t>(0, 0, groups.elements());
+  form.amax = take_zeroed_amax(call, job.x.shape, form.granularity, strips);
+  job.strip_counters = reinterpret_cast<std::uint32_t*>(form.amax.data + groups);
   call.run(&Backend::cast_tiles, job);
 }
 

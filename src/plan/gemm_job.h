@@ -40,6 +40,8 @@ struct GemmJob {
   ScaleMap row_scale;     ///< over a; constant along K
   ScaleMap column_scale;  ///< over b; constant along K
   Accumulation accumulation = Accumulation::promoted;  ///< `scaled` if there is a step scale
+  /// The result is rounded to `out`'s dtype, and then added to what `out` holds.
+  bool adds_to_out = false;
   GemmPlan plan;
   /// A zeroed word from which clusters draw their tiles. Null if each cluster has just one.
   std::uint32_t* tile_counter = nullptr;

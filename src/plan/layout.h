@@ -12,6 +12,8 @@ namespace octavo {
 /// TMA and the widest loads and stores want addresses and strides that are multiples of this.
 inline constexpr int kRowAlignmentBytes = 16;
 
+inline constexpr int kWarpThreads = 32;
+
 template <typename Integer>
 constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> divisor) {
   return (count + divisor - 1) / divisor;

@@ -8,7 +8,6 @@
 namespace octavo {
 namespace {
 
-constexpr int kWarpThreads = 32;
 // Small blocks pack well, and few warps wait at their barrier.
 constexpr int kUsualWarps = 4;
 constexpr int kMostWarpsWithoutCluster = 16;
@@ -41,6 +40,23 @@ RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster) {
   const std::int64_t block_warps =
       std::max<std::int64_t>(kUsualWarps, in_one_cluster ? ceil_div(warps, kMaxClusterBlocks) : 0);
   return spread(chunks, chunks_per_thread, ceil_div(warps, block_warps));
+}
+
+RowCastPlan plan_fused_rows(std::int64_t columns, DType dtype) {
+  const int chunks_per_thread = kFusedBytesPerThread / (kChunkLength * element_bytes(dtype));
+  const std::int64_t chunks = ceil_div(columns, kChunkLength);
+  return spread(chunks, chunks_per_thread,
+                ceil_div(chunks, std::int64_t{chunks_per_thread} * kMaxRowCastThreads));
+}
+
+RowCastPlan plan_norm_gradient(std::int64_t columns) {
+  return spread(ceil_div(columns, kChunkLength), kNormGradientChunks, 1);
+}
+
+std::int64_t plan_norm_shares(Shape shape, int multiprocessors) {
+  constexpr int kLeastRows = 4;
+  const int at_once = kMaxRowCastThreads / plan_norm_gradient(shape.columns).threads_per_row;
+  return std::min(ceil_div(shape.rows, kLeastRows), std::int64_t{multiprocessors} * at_once);
 }
 
 RowCastPlan plan_dequantize(std::int64_t columns, DType out, bool from_wire) {

@@ -12,6 +12,7 @@ inline constexpr int kMaxRowCastThreads = 1024;
 /// What a thread can keep in registers when a block has that many threads.
 inline constexpr int kMaxRowCastBytesPerThread = 128;
 inline constexpr int kMinRowCastBytesPerThread = kMaxRowCastBytesPerThread / 4;
+inline constexpr int kFusedBytesPerThread = kMaxRowCastBytesPerThread / 2;
 inline constexpr int kMaxClusterBlocks = 8;
 
 /// Whether a cluster can keep a row in its registers between its amax and its cast.
@@ -27,6 +28,17 @@ static_assert(fits_in_cluster(kMostColumnsWithoutWorkspace, DType::float32));
 /// With `in_one_cluster`, the rows must fit in one. Threads hold 32, 64 or, if the row fills whole
 /// warps, 128 bytes.
 RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster);
+
+/// For a FusedRowJob. A thread holds kFusedBytesPerThread of each input, and a row lies in one
+/// block if it can.
+RowCastPlan plan_fused_rows(std::int64_t columns, DType dtype);
+
+inline constexpr int kNormGradientChunks = 2;
+
+/// For a NormGradientJob. A row lies in one block.
+RowCastPlan plan_norm_gradient(std::int64_t columns);
+/// As many of its shares as fill the GPU once, unless they would then have only a few rows each.
+std::int64_t plan_norm_shares(Shape shape, int multiprocessors);
 
 /// A thread of the dequantizer writes up to this many pieces of 16 bytes.
 inline constexpr int kMaxDequantizePieces = 4;

@@ -4,10 +4,10 @@
 #include <cstdint>
 
 #include "cuda/ptx/address.cuh"
+#include "plan/layout.h"
 
 namespace octavo::cuda {
 
-inline constexpr int kWarpThreads = 32;
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
 namespace ptx {

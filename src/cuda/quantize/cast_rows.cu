@@ -95,9 +95,10 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
 template <typename In, Fp8 Out, bool Regular>
 auto kernel_for(int chunks_per_thread) {
   constexpr int kMost = kMaxRowCastBytesPerThread / sizeof(Chunk<In>);
+  constexpr int kFewest = kMinRowCastBytesPerThread / sizeof(Chunk<In>);
   if (chunks_per_thread == kMost) return cast_rows_kernel<In, Out, kMost, Regular>;
-  if (chunks_per_thread == kMost / 2) return cast_rows_kernel<In, Out, kMost / 2, Regular>;
-  return cast_rows_kernel<In, Out, kMost / 4, Regular>;
+  if (chunks_per_thread == kFewest) return cast_rows_kernel<In, Out, kFewest, Regular>;
+  return cast_rows_kernel<In, Out, 2 * kFewest, Regular>;
 }
 
 }  // namespace
