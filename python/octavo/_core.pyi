@@ -87,3 +87,36 @@ def cast_gradient(
 def predict_linear_speedup(
     recipe: Recipe, tokens: int, in_features: int, out_features: int, /
 ) -> float: ...
+
+class Prediction:
+    speedup: float
+    gains: bool
+    bf16_seconds: float
+    fp8_seconds: float
+    bf16_saved_bytes: int
+    fp8_saved_bytes: int
+
+def predict_projections(
+    recipe: Recipe,
+    tokens: int,
+    in_features: int,
+    out_features: list[int],
+    normalized: bool,
+    input_is_kept: bool,
+) -> Prediction: ...
+def predict_gated_mlp(
+    recipe: Recipe, tokens: int, features: int, hidden_features: int, normalized: bool
+) -> Prediction: ...
+def calibration_cards() -> list[str]: ...
+
+class StepWork:
+    device: dict[str, float]
+    host: dict[str, float]
+    def seconds(self, device: dict[str, float], host: dict[str, float], /) -> float: ...
+
+def projections_work(
+    recipe: Recipe | None, tokens: int, in_features: int, out_features: list[int], normalized: bool
+) -> StepWork: ...
+def gated_mlp_work(
+    recipe: Recipe | None, tokens: int, features: int, hidden_features: int, normalized: bool
+) -> StepWork: ...

@@ -2,11 +2,11 @@
 #include <nanobind/nanobind.h>
 
 #include "bindings/codec.h"
+#include "bindings/costs.h"
 #include "bindings/tensors.h"
 #include "layers/linear.h"
 #include "octavo/matmul.h"
 #include "octavo/quantize.h"
-#include "plan/cost_model.h"
 
 namespace octavo::bindings {
 namespace {
@@ -128,10 +128,7 @@ void define(nb::module_& module) {
              "weight"_a.none(), "weight_scale"_a.none(), "x_codes"_a.none(), "x_scale"_a.none(),
              "x_gradient"_a.none(), "weight_gradient"_a.none(), "bias_gradient"_a.none());
   module.def("cast_gradient", run_gradient_cast);
-  module.def("predict_linear_speedup", [](Recipe recipe, std::int64_t tokens,
-                                          std::int64_t in_features, std::int64_t out_features) {
-    return predict_linear_speedup({tokens, in_features, out_features}, recipe);
-  });
+  define_costs(module);
 }
 
 }  // namespace

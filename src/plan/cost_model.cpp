@@ -1,72 +1,58 @@
 #include "plan/cost_model.h"
 
 #include <algorithm>
+#include <optional>
 
-#include "plan/gemm_plan.h"
+#include "plan/calibration.h"
 
 namespace octavo {
 namespace {
 
-// Fitted to layers on an H200 under sustained load, when power holds the clock down. Memory is
-// taken to be no faster than an H100's, whose processor is the same.
-constexpr int kMultiprocessors = 132;
-constexpr double kClocksPerSecond = 1.3e9;
-constexpr double kBf16OperationsPerSecond = 700e12;
-constexpr double kBytesPerSecond = 2.7e12;
-constexpr double kSecondsPerLaunch = 2e-6;
+// A smaller predicted gain is within the model's error, and could be a loss.
+constexpr double kLeastSpeedup = 1.05;
 
-double bf16_product_seconds(std::int64_t m, std::int64_t n, std::int64_t k) {
-  const double outputs = static_cast<double>(m) * static_cast<double>(n);
-  const double inputs = static_cast<double>(m + n) * static_cast<double>(k);
-  return std::max(2 * outputs * static_cast<double>(k) / kBf16OperationsPerSecond,
-                  2 * (inputs + outputs) / kBytesPerSecond);
+double seconds(const DeviceTerms& work, const DeviceTerms& factors) {
+  return work.arithmetic * factors.arithmetic + work.stalls * factors.stalls +
+         work.copies * factors.copies + work.norm * factors.norm + work.gate * factors.gate +
+         work.launches * factors.launches;
 }
 
-double fp8_product_seconds(std::int64_t m, std::int64_t n, std::int64_t k) {
-  if (m == 0 || n == 0) return 0;
-  const Shape out{1, m, n};
-  const double clocks = predict_gemm_clocks(out, k, plan_gemm(out, k, kMultiprocessors));
-  const double outputs = static_cast<double>(m) * static_cast<double>(n);
-  const double inputs = static_cast<double>(m + n) * static_cast<double>(k);
-  return std::max(clocks / kClocksPerSecond, (inputs + 2 * outputs) / kBytesPerSecond);
+double seconds(const HostTerms& work, const HostTerms& factors) {
+  return work.layer * factors.layer + work.projections * factors.projections +
+         work.norm * factors.norm + work.gate * factors.gate;
 }
 
-/// Both passes of a layer. A cast costs bytes for each element of its tensor.
-struct Work {
-  double (*product_seconds)(std::int64_t m, std::int64_t n, std::int64_t k);
-  double input_cast_bytes;
-  double weight_cast_bytes;
-  double gradient_cast_bytes;
-  int launches;
-  double host_seconds;
-};
+const Factors& factors_of(Recipe recipe) {
+  if (recipe == Recipe::rowwise) return calibration::kRowwise;
+  return recipe == Recipe::tensorwise ? calibration::kTensorwise : calibration::kBlockwise;
+}
 
-constexpr Work kBf16{bf16_product_seconds, 0, 0, 0, 3, 200e-6};
-// X is cast and later transposed, W is cast twice, and one read of G makes two forms.
-constexpr Work kRowwise{fp8_product_seconds, 3 + 2, 3 + 3, 4, 8, 300e-6};
-// Each tensor is read once more, for its amax.
-constexpr Work kTensorwise{fp8_product_seconds, 5 + 2, 5 + 3, 6, 14, 340e-6};
-
-double step_seconds(LinearShape shape, const Work& work) {
-  const auto [m, k, n] = shape;
-  const auto elements = [](std::int64_t rows, std::int64_t columns) {
-    return static_cast<double>(rows) * static_cast<double>(columns);
-  };
-  const double products =
-      work.product_seconds(m, n, k) + work.product_seconds(m, k, n) + work.product_seconds(n, k, m);
-  const double cast_bytes = elements(m, k) * work.input_cast_bytes +
-                            elements(n, k) * work.weight_cast_bytes +
-                            elements(m, n) * work.gradient_cast_bytes;
-  const double device = products + cast_bytes / kBytesPerSecond + work.launches * kSecondsPerLaunch;
-  // The host runs ahead of the GPU, so the slower of the two sets the pace.
-  return std::max(device, work.host_seconds);
+Prediction compare(const StepWork& bf16, const StepWork& fp8, const Factors& factors) {
+  Prediction prediction{step_seconds(bf16, calibration::kBf16), step_seconds(fp8, factors),
+                        bf16.saved_bytes, fp8.saved_bytes};
+  const double slow_host_seconds = calibration::kSlowHost * seconds(fp8.host, factors.host);
+  prediction.gains =
+      prediction.speedup() >= kLeastSpeedup && slow_host_seconds <= prediction.bf16_seconds;
+  return prediction;
 }
 
 }  // namespace
 
-double predict_linear_speedup(LinearShape shape, Recipe recipe) {
-  return step_seconds(shape, kBf16) /
-         step_seconds(shape, recipe == Recipe::rowwise ? kRowwise : kTensorwise);
+Prediction predict(const Projections& shape, Recipe recipe) {
+  return compare(step_work(shape, std::nullopt), step_work(shape, recipe), factors_of(recipe));
+}
+
+Prediction predict(const GatedMlpShape& shape, Recipe recipe) {
+  return compare(step_work(shape, std::nullopt), step_work(shape, recipe), factors_of(recipe));
+}
+
+double step_seconds(const StepWork& work, const Factors& factors) {
+  // The host runs ahead of the GPU, so the slower of the two sets the pace.
+  return std::max(seconds(work.device, factors.device), seconds(work.host, factors.host));
+}
+
+std::vector<std::string_view> calibration_cards() {
+  return {calibration::kCards.begin(), calibration::kCards.end()};
 }
 
 }  // namespace octavo

@@ -1,19 +1,38 @@
 // Predicts from shapes alone whether FP8 pays, so that every rank and every device agrees.
 #pragma once
 
-#include <cstdint>
+#include <string_view>
+#include <vector>
 
 #include "plan/recipe.h"
+#include "plan/step_work.h"
 
 namespace octavo {
 
-struct LinearShape {
-  std::int64_t tokens = 0;
-  std::int64_t in_features = 0;
-  std::int64_t out_features = 0;
+/// Of a forward and a backward pass in eager mode.
+struct Prediction {
+  double bf16_seconds = 0;
+  double fp8_seconds = 0;
+  double bf16_saved_bytes = 0;
+  double fp8_saved_bytes = 0;
+  /// Whether the gain exceeds the model's error, and doesn't turn into a loss on a slow host.
+  bool gains = false;
+
+  double speedup() const { return bf16_seconds / fp8_seconds; }
 };
 
-/// How many times faster than in bf16 a layer's forward and backward passes run, in eager mode.
-double predict_linear_speedup(LinearShape shape, Recipe recipe);
+Prediction predict(const Projections& shape, Recipe recipe);
+Prediction predict(const GatedMlpShape& shape, Recipe recipe);
+
+/// How many times its nominal seconds each term takes.
+struct Factors {
+  DeviceTerms device;
+  HostTerms host;
+};
+
+double step_seconds(const StepWork& work, const Factors& factors);
+
+/// The GPUs whose measurements the compiled factors were fitted to.
+std::vector<std::string_view> calibration_cards();
 
 }  // namespace octavo

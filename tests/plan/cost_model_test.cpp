@@ -8,9 +8,18 @@
 namespace octavo::test {
 namespace {
 
+struct LinearShape {
+  std::int64_t tokens = 0;
+  std::int64_t in_features = 0;
+  std::int64_t out_features = 0;
+};
+
 class CostModel : public testing::TestWithParam<Recipe> {
  protected:
-  static double speedup(LinearShape shape) { return predict_linear_speedup(shape, GetParam()); }
+  static Prediction layer(LinearShape shape) {
+    return predict(Projections{shape.tokens, shape.in_features, {shape.out_features}}, GetParam());
+  }
+  static double speedup(LinearShape shape) { return layer(shape).speedup(); }
 };
 
 TEST_P(CostModel, LargeLayersGainButLessThanTwice) {

@@ -1,0 +1,137 @@
+#include "bindings/costs.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "octavo/error.h"
+#include "plan/cost_model.h"
+
+namespace octavo::bindings {
+namespace {
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+using Size = std::int64_t;
+
+// The tiles of a product of such sizes can still be counted in 64 bits.
+constexpr Size kLargestSize = Size{1} << 32;
+
+Size checked(const char* name, Size size) {
+  if (size >= 0 && size <= kLargestSize) return size;
+  throw ValueError(std::string("octavo's cost model: ") + name + " is " + std::to_string(size) +
+                   ", but must be 0 to " + std::to_string(kLargestSize));
+}
+
+Projections projections(Size tokens, Size in_features, const std::vector<Size>& out_features,
+                        bool normalized, bool input_is_kept) {
+  if (out_features.empty()) {
+    throw ValueError("octavo's cost model: out_features is empty, but must hold a width");
+  }
+  for (const Size width : out_features) checked("out_features", width);
+  return {checked("tokens", tokens), checked("in_features", in_features), out_features, normalized,
+          input_is_kept};
+}
+
+GatedMlpShape gated_mlp(Size tokens, Size features, Size hidden_features, bool normalized) {
+  return {checked("tokens", tokens), checked("features", features),
+          checked("hidden_features", hidden_features), normalized};
+}
+
+/// A count of bytes may pass 64 bits, which Python's integers don't mind.
+template <double Prediction::* kBytes>
+nb::int_ whole_bytes(const Prediction& prediction) {
+  return nb::int_(nb::float_(prediction.*kBytes));
+}
+
+void define_predictions(nb::module_& module) {
+  nb::class_<Prediction>(module, "Prediction")
+      .def_prop_ro("speedup", &Prediction::speedup)
+      .def_ro("gains", &Prediction::gains)
+      .def_ro("bf16_seconds", &Prediction::bf16_seconds)
+      .def_ro("fp8_seconds", &Prediction::fp8_seconds)
+      .def_prop_ro("bf16_saved_bytes", whole_bytes<&Prediction::bf16_saved_bytes>)
+      .def_prop_ro("fp8_saved_bytes", whole_bytes<&Prediction::fp8_saved_bytes>);
+  module.def(
+      "predict_projections",
+      [](Recipe recipe, Size tokens, Size in, const std::vector<Size>& out, bool normalized,
+         bool is_kept) {
+        return predict(projections(tokens, in, out, normalized, is_kept), recipe);
+      },
+      "recipe"_a, "tokens"_a, "in_features"_a, "out_features"_a, "normalized"_a, "input_is_kept"_a);
+  module.def(
+      "predict_gated_mlp",
+      [](Recipe recipe, Size tokens, Size features, Size hidden, bool normalized) {
+        return predict(gated_mlp(tokens, features, hidden, normalized), recipe);
+      },
+      "recipe"_a, "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a);
+  module.def("predict_linear_speedup", [](Recipe recipe, Size tokens, Size in, Size out) {
+    return predict(projections(tokens, in, {out}, false, false), recipe).speedup();
+  });
+  module.def("calibration_cards", calibration_cards);
+}
+
+// Terms cross as dicts, in the order of their members.
+constexpr std::array kDeviceTerms{std::pair{"arithmetic", &DeviceTerms::arithmetic},
+                                  std::pair{"stalls", &DeviceTerms::stalls},
+                                  std::pair{"copies", &DeviceTerms::copies},
+                                  std::pair{"norm", &DeviceTerms::norm},
+                                  std::pair{"gate", &DeviceTerms::gate},
+                                  std::pair{"launches", &DeviceTerms::launches}};
+constexpr std::array kHostTerms{
+    std::pair{"layer", &HostTerms::layer}, std::pair{"projections", &HostTerms::projections},
+    std::pair{"norm", &HostTerms::norm}, std::pair{"gate", &HostTerms::gate}};
+static_assert(sizeof(Factors) == (kDeviceTerms.size() + kHostTerms.size()) * sizeof(double));
+
+nb::dict to_dict(const auto& terms, const auto& members) {
+  nb::dict values;
+  for (const auto& [name, member] : members) values[name] = terms.*member;
+  return values;
+}
+
+template <typename Terms>
+Terms from_dict(const nb::dict& values, const auto& members) {
+  Terms terms;
+  for (const auto& [name, member] : members) terms.*member = nb::cast<double>(values[name]);
+  return terms;
+}
+
+void define_work(nb::module_& module) {
+  nb::class_<StepWork>(module, "StepWork")
+      .def_prop_ro("device",
+                   [](const StepWork& work) { return to_dict(work.device, kDeviceTerms); })
+      .def_prop_ro("host", [](const StepWork& work) { return to_dict(work.host, kHostTerms); })
+      .def("seconds", [](const StepWork& work, const nb::dict& device, const nb::dict& host) {
+        return step_seconds(work, {from_dict<DeviceTerms>(device, kDeviceTerms),
+                                   from_dict<HostTerms>(host, kHostTerms)});
+      });
+  module.def(
+      "projections_work",
+      [](std::optional<Recipe> recipe, Size tokens, Size in, const std::vector<Size>& out,
+         bool normalized) {
+        return step_work(projections(tokens, in, out, normalized, false), recipe);
+      },
+      "recipe"_a.none(), "tokens"_a, "in_features"_a, "out_features"_a, "normalized"_a);
+  module.def(
+      "gated_mlp_work",
+      [](std::optional<Recipe> recipe, Size tokens, Size features, Size hidden, bool normalized) {
+        return step_work(gated_mlp(tokens, features, hidden, normalized), recipe);
+      },
+      "recipe"_a.none(), "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a);
+}
+
+}  // namespace
+
+void define_costs(nb::module_& module) {
+  define_predictions(module);
+  define_work(module);
+}
+
+}  // namespace octavo::bindings

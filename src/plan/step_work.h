@@ -1,0 +1,58 @@
+// What the forward and backward passes of a layer or a fused block have to do, in eager mode.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "plan/recipe.h"
+
+namespace octavo {
+
+/// One input and the linear layers that read it. A plain layer is one projection with no norm.
+struct Projections {
+  std::int64_t tokens = 0;
+  std::int64_t in_features = 0;
+  std::vector<std::int64_t> out_features;
+  bool normalized = false;     ///< an RMSNorm comes first
+  bool input_is_kept = false;  ///< the operation before saves the input too
+};
+
+/// down(activation(gate(x)) * up(x)).
+struct GatedMlpShape {
+  std::int64_t tokens = 0;
+  std::int64_t features = 0;
+  std::int64_t hidden_features = 0;
+  bool normalized = false;
+};
+
+/// A value for each part of the GPU's time.
+struct DeviceTerms {
+  double arithmetic = 0;  ///< the products, with the tensor cores always busy
+  double stalls = 0;      ///< what they lose to partial waves, epilogues and memory
+  double copies = 0;      ///< casts, transposes and sums of gradients
+  double norm = 0;
+  double gate = 0;  ///< the activation and its product
+  double launches = 0;
+};
+
+/// A value for each part of the time that the host takes to enqueue the work.
+struct HostTerms {
+  double layer = 0;        ///< a plain layer, with its share of the call of autograd
+  double projections = 0;  ///< each further weight
+  double norm = 0;
+  double gate = 0;
+};
+
+/// The terms are seconds at nominal rates. Calibration finds a factor for each.
+struct StepWork {
+  DeviceTerms device;
+  HostTerms host;
+  double saved_bytes = 0;  ///< of 16-bit activations or their codes; scales are left out
+};
+
+/// With no recipe, the work of PyTorch's and transformers' modules in bf16.
+StepWork step_work(const Projections& shape, std::optional<Recipe> recipe);
+StepWork step_work(const GatedMlpShape& shape, std::optional<Recipe> recipe);
+
+}  // namespace octavo
