@@ -1,7 +1,7 @@
 """Octavo's arithmetic in plain PyTorch, for checking it. Nothing here calls Octavo.
 
 A recipe is written as the two operands of each of its three products, rounded to FP8 and given back
-as real values in float64. Beside "rowwise" and "tensorwise" there is "torchao_rowwise", which casts
+as real values in float64. Beside Octavo's three recipes there is "torchao_rowwise", which casts
 both operands of each product along its summed axis, as torchao's recipe "rowwise" does.
 """
 
@@ -84,7 +84,9 @@ def real_values(cast: Any) -> Tensor:
 
 
 def cast_operand(x: Tensor, recipe: str) -> Cast:
-    """X or W as the forward pass casts it."""
+    """W as the forward pass casts it, or X as it is saved."""
+    if recipe == "blockwise":
+        return quantize(x, (128, 128))
     if recipe == "tensorwise":
         return quantize(x, "tensor")
     return quantize(x, "row", power_of_two=True)
@@ -108,13 +110,16 @@ def _backward_operands(gradient: Tensor, saved: Tensor, recipe: str, recast: boo
         cast = quantize(saved, cast.granularity, scale=cast.scale)
     if recipe == "tensorwise":
         return _round_gradient(gradient, "tensor", E5M2), real_values(cast)
+    if recipe == "blockwise":
+        return _round_gradient(gradient, (1, 128), E4M3), real_values(cast)
     folded = gradient.float() * cast.scale.mT
     return _round_gradient(folded, (1, 128), E4M3), cast.data.float().double()
 
 
 def output_operands(x: Tensor, weight: Tensor, recipe: str) -> Operands:
     """[M, K] and [K, N], whose product is Y without the bias."""
-    return real_values(cast_operand(x, recipe)), real_values(cast_operand(weight, recipe)).mT
+    x_cast = quantize(x, (1, 128)) if recipe == "blockwise" else cast_operand(x, recipe)
+    return real_values(x_cast), real_values(cast_operand(weight, recipe)).mT
 
 
 def input_gradient_operands(gradient: Tensor, weight: Tensor, recipe: str) -> Operands:

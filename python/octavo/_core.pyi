@@ -14,6 +14,7 @@ class Granularity(enum.Enum):
 class Recipe(enum.Enum):
     rowwise = 0
     tensorwise = 1
+    blockwise = 2
 
 def built_with_cuda() -> bool: ...
 def quantize(
@@ -57,8 +58,8 @@ def linear_forward(
     weight: Tensor,
     bias: Tensor | None,
     y: Tensor,
-    x_codes: Tensor,
-    x_scale: Tensor,
+    x_codes: Tensor | None,
+    x_scale: Tensor | None,
     weight_scale: Tensor,
 ) -> None: ...
 def linear_backward(

@@ -7,6 +7,11 @@ import torch
 _task_that_wants_all = -1
 
 
+def may_need_gradient(tensor: torch.Tensor) -> bool:
+    """An exported graph may be trained later, whatever the mode in which it was traced."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_exporting()
+
+
 def unused_gradients(ctx: Any) -> list[int]:
     """The positions of tensor inputs whose gradients `grad` or `backward(inputs=...)` would drop.
 

@@ -8,9 +8,13 @@ from torch import Tensor
 _ROW_ALIGNMENT = 16
 
 
+def aligned_length(codes: int) -> int:
+    return (codes + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
+
+
 def empty_codes(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Row-major FP8 whose rows are aligned, so that a product reads it in place."""
-    strides = [1, (shape[-1] + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT]
+    strides = [1, aligned_length(shape[-1])]
     for length in shape[-2:0:-1]:
         strides.append(strides[-1] * length)
     return like.new_empty_strided(shape, strides[::-1], dtype=dtype)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from octavo import _linear_passes
 from octavo._checks import FLOAT_DTYPES, check_bias, check_tensor
-from octavo._engine import unused_gradients
+from octavo._engine import may_need_gradient, unused_gradients
 from octavo._recipe import check_recipe
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, ctx.recipe, _ = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
+    x, weight, bias, ctx.recipe, _, _ = inputs
     _, x_codes, x_scale, weight_scale = output
     needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
     ctx.save_for_backward(
@@ -24,7 +24,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if gradient is None:
-        return (None,) * 5
+        return (None,) * 6
     # once_differentiable would let a gradient penalty lose this layer's share in silence.
     if torch.is_grad_enabled():
         raise RuntimeError(
@@ -45,12 +45,12 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
         x_scale,
         ctx.recipe,
     )
-    return *gradients, None, None
+    return *gradients, None, None, None
 
 
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
     _save(ctx, inputs, output)
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(*(saved for saved in output[1:] if saved is not None))
     ctx.set_materialize_grads(False)
 
 
@@ -89,7 +89,7 @@ def linear(
         x: [..., in_features], in float32, float16 or bfloat16.
         weight: [out_features, in_features], in any of those.
         bias: [out_features], in any of those.
-        recipe: "rowwise" or "tensorwise".
+        recipe: "rowwise", "tensorwise" or "blockwise".
     """
     check_recipe("linear", recipe)
     check_tensor("linear", "x", x, FLOAT_DTYPES)
@@ -100,12 +100,13 @@ def linear(
             "must be [..., in_features] and [out_features, in_features]"
         )
     check_bias("linear", bias, weight.shape[0])
+    arguments = x, weight, bias, recipe, _output_dtype(x), may_need_gradient(weight)
     if torch.compiler.is_compiling():
-        return _linear_passes.forward(x, weight, bias, recipe, _output_dtype(x))[0]
+        return _linear_passes.forward(*arguments)[0]
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(
             "octavo.linear: it was called under a torch.func transform such as grad or vmap, but "
             "an FP8 layer supports none; use torch.autograd, or leave this layer unconverted"
         )
-    y: Tensor = _Linear.apply(x, weight, bias, recipe, _output_dtype(x))  # type: ignore[no-untyped-call]
+    y: Tensor = _Linear.apply(*arguments)  # type: ignore[no-untyped-call]
     return y

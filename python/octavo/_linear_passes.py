@@ -6,37 +6,46 @@ import torch
 from torch import Tensor
 
 from octavo import _core, _host
-from octavo._layout import as_rows, empty_codes
+from octavo._layout import as_rows
 from octavo._operator import operator
-from octavo._recipe import RECIPES
+from octavo._recipe import RECIPES, empty_saved_input, empty_scale
 
+Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def _forward_outputs(
-    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: str,
+    dtype: torch.dtype,
+    saves_input: bool = True,
+) -> Outputs:
     *leading, in_features = x.shape
     tokens, out_features = math.prod(leading), weight.shape[0]
-    by_rows = recipe == "rowwise"
     return (
         x.new_empty(size=(*leading, out_features), dtype=dtype),
-        empty_codes(x, (tokens, in_features), torch.float8_e4m3fn),
-        x.new_empty(size=(tokens if by_rows else 1, 1), dtype=torch.float32),
-        x.new_empty(size=(out_features if by_rows else 1, 1), dtype=torch.float32),
+        *(empty_saved_input(x, tokens, in_features, recipe) if saves_input else (None, None)),
+        empty_scale(x, out_features, in_features, recipe),
     )
 
 
 @operator(
-    "linear_forward(Tensor x, Tensor weight, Tensor? bias, str recipe, ScalarType dtype) "
-    "-> (Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
+    "linear_forward(Tensor x, Tensor weight, Tensor? bias, str recipe, ScalarType dtype, "
+    "bool saves_input=True) -> (Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
     _forward_outputs,
     differentiable=True,
 )
 def forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    outputs = _forward_outputs(x, weight, bias, recipe, dtype)
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: str,
+    dtype: torch.dtype,
+    saves_input: bool = True,
+) -> Outputs:
+    outputs = _forward_outputs(x, weight, bias, recipe, dtype, saves_input)
     _core.linear_forward(_host, RECIPES[recipe], as_rows(x), weight, bias, *outputs)
     return outputs
 

@@ -1,6 +1,8 @@
 // The private module octavo._core. Its callers allocate every output.
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
+
 #include "bindings/codec.h"
 #include "bindings/costs.h"
 #include "bindings/tensors.h"
@@ -45,16 +47,27 @@ void multiply_tensors(handle host, handle a_data, handle a_scale, Granularity a_
   tensors.run(host, [&](const Context& context) { matmul(a, b, result, options, context); });
 }
 
+/// Scales by block may come with a spare row.
+View saved_scale(View scale, const View& operand, Recipe recipe) {
+  if (recipe == Recipe::blockwise) {
+    const Shape needed = scale_shape(operand.shape, Granularity::block);
+    scale.shape.rows = std::min(scale.shape.rows, needed.rows);
+  }
+  return scale;
+}
+
 void run_linear_forward(handle host, Recipe recipe, handle x, handle weight, handle bias, handle y,
                         handle x_codes, handle x_scale, handle weight_scale) {
   Tensors tensors("linear");
-  const LinearForward pass{tensors.matrix("x", x),
-                           tensors.matrix("weight", weight),
-                           tensors.optional_matrix("bias", bias),
-                           tensors.matrix("the output", y),
-                           tensors.matrix("the saved input", x_codes),
-                           tensors.matrix("the input's scale", x_scale),
-                           tensors.matrix("the weight's scale", weight_scale)};
+  LinearForward pass{tensors.matrix("x", x),
+                     tensors.matrix("weight", weight),
+                     tensors.optional_matrix("bias", bias),
+                     tensors.matrix("the output", y),
+                     tensors.optional_matrix("the saved input", x_codes),
+                     tensors.optional_matrix("the input's scale", x_scale),
+                     tensors.matrix("the weight's scale", weight_scale)};
+  if (pass.x_scale) pass.x_scale = saved_scale(*pass.x_scale, pass.x, recipe);
+  pass.weight_scale = saved_scale(pass.weight_scale, pass.weight, recipe);
   tensors.run(host, [&](const Context& context) { linear_forward(pass, recipe, context); });
 }
 
@@ -68,11 +81,13 @@ void run_linear_backward(handle host, Recipe recipe, handle gradient, handle wei
     pass.input = {tensors.matrix("weight", weight),
                   tensors.matrix("the weight's scale", weight_scale),
                   tensors.matrix("the input's gradient", x_gradient)};
+    pass.input->weight_scale = saved_scale(pass.input->weight_scale, pass.input->weight, recipe);
   }
   if (!weight_gradient.is_none()) {
     pass.weight = {tensors.matrix("the saved input", x_codes),
                    tensors.matrix("the input's scale", x_scale),
                    tensors.matrix("the weight's gradient", weight_gradient)};
+    pass.weight->x_scale = saved_scale(pass.weight->x_scale, pass.weight->x_codes, recipe);
   }
   pass.bias = tensors.optional_matrix("the bias's gradient", bias_gradient);
   tensors.run(host, [&](const Context& context) { linear_backward(pass, recipe, context); });
@@ -113,7 +128,8 @@ void define(nb::module_& module) {
       .value("block", Granularity::block);
   nb::enum_<Recipe>(module, "Recipe")
       .value("rowwise", Recipe::rowwise)
-      .value("tensorwise", Recipe::tensorwise);
+      .value("tensorwise", Recipe::tensorwise)
+      .value("blockwise", Recipe::blockwise);
 
   module.def("built_with_cuda", built_with_cuda);
   module.def("quantize", quantize_tensor);
@@ -123,7 +139,7 @@ void define(nb::module_& module) {
              "b_data"_a, "b_scale"_a, "b_granularity"_a, "bias"_a.none(), "out"_a,
              "fast_accumulation"_a);
   module.def("linear_forward", run_linear_forward, "host"_a, "recipe"_a, "x"_a, "weight"_a,
-             "bias"_a.none(), "y"_a, "x_codes"_a, "x_scale"_a, "weight_scale"_a);
+             "bias"_a.none(), "y"_a, "x_codes"_a.none(), "x_scale"_a.none(), "weight_scale"_a);
   module.def("linear_backward", run_linear_backward, "host"_a, "recipe"_a, "gradient"_a,
              "weight"_a.none(), "weight_scale"_a.none(), "x_codes"_a.none(), "x_scale"_a.none(),
              "x_gradient"_a.none(), "weight_gradient"_a.none(), "bias_gradient"_a.none());

@@ -15,9 +15,9 @@ struct LinearForward {
   View weight;
   std::optional<View> bias;
   View y;
-  // Written for the backward pass. A scale is [rows, 1] or [1, 1], as the recipe has it.
-  View x_codes;
-  View x_scale;
+  // Written for the backward pass, with scales as the recipe has them. Only dW needs those of X.
+  std::optional<View> x_codes;
+  std::optional<View> x_scale;
   View weight_scale;
 };
 

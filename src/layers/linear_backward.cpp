@@ -17,23 +17,19 @@ namespace {
 /// G or Gᵀ as a first operand, with the scales of the saved operand's rows folded in.
 CastTarget folded_into(const QuantizedView& out, const View& saved_scale,
                        const RecipeCasts& casts) {
-  const ScaleMap fold = ScaleMap::of(saved_scale, casts.operands).transposed();
+  const ScaleMap fold = ScaleMap::of(saved_scale, casts.weight).transposed();
   return {out, ScaleRule::for_gradients(casts.gradient_dtype), false,
-          casts.folds_scales ? fold : ScaleMap{}};
+          casts.folds_scales() ? fold : ScaleMap{}};
 }
 
 CastTarget first_operand(Call& call, Shape shape, const View& saved_scale,
                          const RecipeCasts& casts) {
-  // Column-major scales: the product reads those of a tile's rows together.
-  const Shape scales = scale_shape(shape, casts.gradient);
-  return folded_into(
-      {call.take_codes(casts.gradient_dtype, shape),
-       call.take_floats({1, scales.columns, scales.rows}).transposed(), casts.gradient},
-      saved_scale, casts);
+  return folded_into(call.take_operand(casts.gradient_dtype, shape, casts.gradient), saved_scale,
+                     casts);
 }
 
 Operand second_operand(const QuantizedView& saved, const RecipeCasts& casts) {
-  return casts.folds_scales ? Operand{saved.data.transposed()} : Operand::of(saved.transposed());
+  return casts.folds_scales() ? Operand{saved.data.transposed()} : Operand::of(saved.transposed());
 }
 
 void check_arguments(const Checks& check, const LinearBackward& pass, const RecipeCasts& casts) {
@@ -48,7 +44,7 @@ void check_arguments(const Checks& check, const LinearBackward& pass, const Reci
   if (pass.weight) {
     const std::int64_t k = pass.weight->x_codes.shape.columns;
     check.quantized_view("the saved input",
-                         {pass.weight->x_codes, pass.weight->x_scale, casts.operands});
+                         {pass.weight->x_codes, pass.weight->x_scale, casts.weight});
     check.shape("the saved input", pass.weight->x_codes, {batches, m, k});
     check.output("the weight's gradient", pass.weight->out, {1, n, k});
   }
@@ -59,7 +55,7 @@ void find_input_gradient(Call& call, const QuantizedView& gradient, const InputG
                          const RecipeCasts& casts) {
   const Call::Scope scope(call);
   const View codes = call.take_codes(DType::e4m3, input.weight.transposed().shape).transposed();
-  const QuantizedView weight{codes, input.weight_scale, casts.operands};
+  const QuantizedView weight{codes, input.weight_scale, casts.weight};
   call.check().quantized_view("the weight", weight);
   cast(call, input.weight, {.out = weight, .rule = casts.operand_rule(), .scale_is_given = true});
   multiply(call, Operand::of(gradient), second_operand(weight, casts), input.out);
@@ -75,7 +71,7 @@ void cast_gradient(const GradientCast& pass, const Context& context) {
                            const View& saved_scale) {
     check.quantized_view("a form", out);
     check.shape("a form", out.data, gradient.shape);
-    check.quantized_view("a saved operand", {out.data.transposed(), saved_scale, casts.operands});
+    check.quantized_view("a saved operand", {out.data.transposed(), saved_scale, casts.weight});
     return folded_into(out, saved_scale, casts);
   };
   check.float_view("the gradient", pass.gradient);
@@ -106,7 +102,7 @@ void linear_backward(const LinearBackward& pass, Recipe recipe, const Context& c
 
   if (pass.input) find_input_gradient(call, forms[0].out, *pass.input, casts);
   if (pass.weight) {
-    const QuantizedView x{pass.weight->x_codes, pass.weight->x_scale, casts.operands};
+    const QuantizedView x{pass.weight->x_codes, pass.weight->x_scale, casts.weight};
     multiply(call, Operand::of(forms.at(form_count - 1).out.transposed()), second_operand(x, casts),
              pass.weight->out);
   }

@@ -1,3 +1,5 @@
+#include <array>
+
 #include "layers/linear.h"
 #include "layers/recipe_casts.h"
 #include "ops/cast.h"
@@ -17,17 +19,27 @@ void linear_forward(const LinearForward& pass, Recipe recipe, const Context& con
   }
   if (pass.bias) check.vector("bias", *pass.bias, pass.weight.shape.rows);
   check.output("the output", pass.y, {1, pass.x.shape.rows, pass.weight.shape.rows});
-  check.shape("the saved input", pass.x_codes, pass.x.shape);
 
   call.expect_products(1);
-  const QuantizedView x{pass.x_codes, pass.x_scale, casts.operands};
   const QuantizedView weight{call.take_codes(DType::e4m3, pass.weight.shape), pass.weight_scale,
-                             casts.operands};
-  check.quantized_output("the saved input", x);
+                             casts.weight};
   check.quantized_output("the weight", weight);
+  std::array<CastTarget, 2> forms;
+  std::size_t form_count = 0;
+  if (!pass.x_codes || !casts.saves_forward_input()) {
+    forms.at(form_count++) = {call.take_operand(DType::e4m3, pass.x.shape, casts.input),
+                              casts.operand_rule()};
+  }
+  if (pass.x_codes && pass.x_scale) {
+    const QuantizedView saved{*pass.x_codes, *pass.x_scale, casts.weight};
+    check.shape("the saved input", saved.data, pass.x.shape);
+    check.quantized_output("the saved input", saved);
+    forms.at(form_count++) = {saved, casts.operand_rule()};
+  }
+  const QuantizedView& x = forms[0].out;
 
   // X first: the operation before has just left it in the L2 cache.
-  cast(call, pass.x, {x, casts.operand_rule()});
+  cast(call, pass.x, std::span(forms.data(), form_count));
   cast(call, pass.weight, {weight, casts.operand_rule()});
   multiply(call, Operand::of(x), Operand::of(weight), pass.y, {.bias = pass.bias});
 }

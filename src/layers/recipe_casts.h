@@ -7,22 +7,28 @@
 
 namespace octavo {
 
+/// X and W are always e4m3.
 struct RecipeCasts {
-  Granularity operands;  ///< of X and W, which are e4m3
+  Granularity input;   ///< of X in the forward product
+  Granularity weight;  ///< of W in both passes, and of X as it is saved for dW
   bool power_of_two;
   DType gradient_dtype;
   /// Of G as the first operand of a backward product, with the summed axis along its rows.
   Granularity gradient;
-  /// In the backward products the rows of X and W lie along the summed axis, so row scales can't
-  /// be applied to the result. They are multiplied into G before it is cast.
-  bool folds_scales;
 
   static constexpr RecipeCasts of(Recipe recipe) {
-    if (recipe == Recipe::rowwise) {
-      return {Granularity::row, true, DType::e4m3, Granularity::row_tile, true};
-    }
-    return {Granularity::tensor, false, DType::e5m2, Granularity::tensor, false};
+    using enum Granularity;
+    if (recipe == Recipe::rowwise) return {row, row, true, DType::e4m3, row_tile};
+    if (recipe == Recipe::blockwise) return {row_tile, block, false, DType::e4m3, row_tile};
+    return {tensor, tensor, false, DType::e5m2, tensor};
   }
+
+  /// In the backward products the rows of X and W lie along the summed axis, so row scales can't
+  /// be applied to the result. They are multiplied into G before it is cast.
+  constexpr bool folds_scales() const { return weight == Granularity::row; }
+
+  /// Otherwise dW takes a second form of X.
+  constexpr bool saves_forward_input() const { return input == weight; }
 
   constexpr ScaleRule operand_rule() const {
     ScaleRule rule = ScaleRule::standard(DType::e4m3);

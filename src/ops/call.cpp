@@ -68,9 +68,15 @@ View Call::take_codes(DType dtype, Shape shape) {
   return {take(shape.batches * batch_stride), dtype, shape, {batch_stride, row_stride, 1}};
 }
 
-View Call::take_floats(Shape shape) {
-  return View::contiguous(take(shape.elements() * element_bytes(DType::float32)), DType::float32,
-                          shape);
+QuantizedView Call::take_operand(DType dtype, Shape shape, Granularity granularity) {
+  // Column-major scales: the product reads those of a tile's rows together.
+  const Shape scales = scale_shape(shape, granularity);
+  return {take_codes(dtype, shape),
+          take_floats({scales.batches, scales.columns, scales.rows}).transposed(), granularity};
+}
+
+View Call::take_values(DType dtype, Shape shape) {
+  return View::contiguous(take(shape.elements() * element_bytes(dtype)), dtype, shape);
 }
 
 std::int64_t* Call::take_offsets(std::int64_t count) {

@@ -28,8 +28,11 @@ class Call {
 
   /// Row-major, with aligned rows.
   View take_codes(DType dtype, Shape shape);
+  /// Codes and scales as a product reads them best.
+  QuantizedView take_operand(DType dtype, Shape shape, Granularity granularity);
   /// Contiguous.
-  View take_floats(Shape shape);
+  View take_values(DType dtype, Shape shape);
+  View take_floats(Shape shape) { return take_values(DType::float32, shape); }
   std::int64_t* take_offsets(std::int64_t count);
 
   /// Has the next cast zero the tile counters of this many products.

@@ -14,7 +14,7 @@ FP8_DTYPES = [E4M3, E5M2]
 GRANULARITIES = ["tensor", "row", "column", (1, 128), (128, 1), (128, 128)]
 A_GRANULARITIES = ["tensor", "row", (1, 128), (128, 128)]
 B_GRANULARITIES = ["tensor", "column", (128, 128)]
-RECIPES = ["rowwise", "tensorwise"]
+RECIPES = ["rowwise", "tensorwise", "blockwise"]
 NOT_FINITE = [torch.nan, torch.inf, -torch.inf]
 
 

@@ -113,8 +113,9 @@ def test_the_gradient_of_a_sum_which_has_no_strides(device, recipe):
     assert_same_results(run(inputs._replace(gradient=ones), recipe), expected)
 
 
-def test_rowwise_keeps_27_decibels_on_normal_data(device):
-    decibels = signal_to_noise(Inputs.normal(512, 512, 384), "rowwise", device)
+@each("recipe", ["rowwise", "blockwise"])
+def test_normal_data_keeps_27_decibels(device, recipe):
+    decibels = signal_to_noise(Inputs.normal(512, 512, 384), recipe, device)
     assert (decibels >= 27).all(), f"Y, dX and dW have {decibels.tolist()} dB"
 
 

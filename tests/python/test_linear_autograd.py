@@ -36,7 +36,7 @@ def saved_by_linear(*leaves, recipe):
 
 @each("recipe", RECIPES)
 def test_it_saves_the_input_in_fp8_and_no_copy_of_the_weight(device, recipe):
-    inputs = Inputs.normal(17, 40, 24)
+    inputs = Inputs.normal(131, 40, 141)
     x, weight, bias = leaves_of(inputs.to(device))
     saved_weight, weight_scale, x_codes, x_scale = saved_by_linear(x, weight, bias, recipe=recipe)
     x_cast, weight_cast = (emulation.cast_operand(operand, recipe) for operand in inputs[:2])
@@ -44,6 +44,21 @@ def test_it_saves_the_input_in_fp8_and_no_copy_of_the_weight(device, recipe):
     assert_same_bits(x_codes, x_cast.data)
     assert_same_bits(x_scale.squeeze(), x_cast.scale.squeeze())
     assert_same_bits(weight_scale.squeeze(), weight_cast.scale.squeeze())
+
+
+def test_blockwise_saves_the_input_as_the_weights_gradient_reads_it(device):
+    leaves = leaves_of(Inputs.normal(17, 40, 24).to(device))
+    assert saved_by_linear(*leaves, recipe="blockwise")[2].stride() == (1, 128)
+
+
+@each("recipe", RECIPES)
+def test_a_frozen_weight_gets_no_saved_form_of_the_input(device, recipe):
+    inputs = Inputs.normal(17, 40, 24).to(device)
+    with OperatorLog() as log:
+        y = octavo.linear(*leaves_of(inputs, (True, False, True)), recipe=recipe)
+    ((_, x_codes, x_scale, _),) = log.outputs[torch.ops.octavo.linear_forward.default]
+    assert (x_codes, x_scale) == (None, None)
+    assert_same_bits(y, run(inputs, recipe).y)
 
 
 @each("needs", NEEDS)

@@ -102,12 +102,13 @@ def test_whatever_is_not_finite_in_pytorch_is_not_finite_here(device, recipe, na
         assert not actual.cpu()[~plain.isfinite()].isfinite().any()
 
 
-def test_under_rowwise_a_row_does_not_depend_on_the_others(device):
+@each("recipe", ["rowwise", "blockwise"])
+def test_a_row_does_not_depend_on_the_others(device, recipe):
     inputs = Inputs.normal(131, 300, 141).to(device)
-    before = run(inputs)
+    before = run(inputs, recipe)
     inputs.x[1::2] *= 1e6
     inputs.gradient[1::2] *= 1e6
-    after = run(inputs)
+    after = run(inputs, recipe)
     assert_same_bits(after.y[::2], before.y[::2], "Y")
     assert_same_bits(after.dx[::2], before.dx[::2], "dX")
 

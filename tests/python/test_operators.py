@@ -43,7 +43,7 @@ def test_matmul():
 
 @each("recipe", RECIPES)
 def test_linear_forward(recipe):
-    x, weight, bias, _ = Inputs.normal((3, 7), 40, 24)
+    x, weight, bias, _ = Inputs.normal((3, 47), 40, 131)
     assert_registered_well(operators.linear_forward, x, weight, bias, recipe, torch.float16)
 
 

@@ -93,7 +93,7 @@ def test_a_path_is_printed_as_text(train):
         (["--width", "1000000"], "the model needs about"),
         (["--layers", "1000000000"], "the model needs about"),
         (["--batch", "1000000000"], "the model needs about"),
-        (["--recipe", "best"], "--recipe is 'best', but must be 'rowwise' or 'tensorwise'"),
+        (["--recipe", "best"], "--recipe is 'best', but must be 'rowwise', 'tensorwise' or "),
         (["--device", "gpu"], "--device is 'gpu', but must be cpu, cuda or cuda:N"),
     ],
 )
