@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "plan/backend.h"
+#include "plan/fused_jobs.h"
 
 namespace octavo::cuda {
 
@@ -11,6 +12,10 @@ void fill(const View& out, float value, cudaStream_t stream);
 void find_amax(const AmaxJob& job, cudaStream_t stream);
 void cast_rows(const RowCastJob& job, cudaStream_t stream);
 void cast_tiles(const TileCastJob& job, cudaStream_t stream);
+void cast_normalized(const FusedRowJob<RmsNorm>& job, cudaStream_t stream);
+void cast_gated(const FusedRowJob<GatedProduct>& job, cudaStream_t stream);
+void cast_gated_gradient(const GatedGradientJob& job, cudaStream_t stream);
+void find_norm_gradient(const NormGradientJob& job, cudaStream_t stream);
 void sum_rows(const View& x, const View& out, cudaStream_t stream);
 void copy_codes(const View& from, const View& to, cudaStream_t stream);
 void scan_buckets(const BucketScanJob& job, cudaStream_t stream);

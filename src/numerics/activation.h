@@ -15,24 +15,31 @@ struct Activated {
   float slope;
 };
 
-/// The GPU's approximations are good to a few units of float32's last place near 0, and to 1e-5
-/// of the result in the far negative tail. So its bits may differ from the CPU's.
-OCTAVO_HOST_DEVICE float sigmoid(float x) {
+// The GPU's approximations are good to a few units of float32's last place near 0, and to 1e-5 of
+// the result far from it. So its bits may differ from the CPU's.
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0F, 1.0F + __expf(-x));
+OCTAVO_HOST_DEVICE float exponential(float x) { return __expf(x); }
+OCTAVO_HOST_DEVICE float reciprocal(float x) { return __fdividef(1.0F, x); }
 #else
-  return 1.0F / (1.0F + std::exp(-x));
+OCTAVO_HOST_DEVICE float exponential(float x) { return std::exp(x); }
+OCTAVO_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
 #endif
-}
+
+OCTAVO_HOST_DEVICE float sigmoid(float x) { return reciprocal(1.0F + exponential(-x)); }
 
 /// Each is x times a factor that rises from 0 to 1. A non-finite x gives a non-finite value.
 template <Activation Kind>
 OCTAVO_HOST_DEVICE Activated activate(float x) {
   if constexpr (Kind == Activation::gelu) {
-    constexpr float kSqrtHalf = 0.70710678F;
-    constexpr float kPeakDensity = 0.39894228F;
-    const float factor = 0.5F * erfcf(-kSqrtHalf * x);
-    return {x * factor, factor + x * kPeakDensity * expf(-0.5F * x * x)};
+    // The normal distribution's tail to within 7.5e-8: Abramowitz and Stegun, formula 26.2.17.
+    const float density = 0.39894228F * exponential(-0.5F * x * x);
+    const float t = reciprocal(1.0F + 0.2316419F * fabsf(x));
+    const float tail =
+        density * t *
+        (0.31938153F +
+         t * (-0.35656378F + t * (1.78147794F + t * (-1.82125598F + t * 1.33027443F))));
+    const float factor = x < 0 ? tail : 1.0F - tail;
+    return {x * factor, factor + x * density};
   } else if constexpr (Kind == Activation::gelu_tanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2u), which doesn't cancel in the negative tail.
     constexpr float kLinear = 1.59576912F;

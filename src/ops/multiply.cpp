@@ -52,12 +52,13 @@ bool varies_along_k(const ScaleMap& scales) { return scales.column_shift != 0; }
 }  // namespace
 
 void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
-              const MatmulOptions& options) {
+              const MatmulOptions& options, Store store) {
   if (out.shape.elements() == 0) return;
   const Call::Scope scope(call);
   Operand left = a;
   GemmJob job;
   job.out = out;
+  job.adds_to_out = store == Store::add;
   if (b.codes.shape.batches == 1) merge_batches(left, job.out);
   const std::int64_t k = a.codes.shape.columns;
   check_sizes(call.check(), job.out.shape, k);

@@ -1,6 +1,8 @@
 // Turns a product into a job: lays out its operands, places its scales and plans its tiles.
 #pragma once
 
+#include <cstdint>
+
 #include "octavo/matmul.h"
 #include "ops/call.h"
 
@@ -14,8 +16,10 @@ struct Operand {
   static Operand of(const QuantizedView& view) { return {view.data, ScaleMap::of(view)}; }
 };
 
+enum class Store : std::uint8_t { overwrite, add };
+
 /// out = a bᵀ + bias. Only the sizes that the kernels can address are checked here.
 void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
-              const MatmulOptions& options = {});
+              const MatmulOptions& options = {}, Store store = Store::overwrite);
 
 }  // namespace octavo

@@ -13,7 +13,7 @@
 
 namespace octavo {
 
-/// A block holds such a row of the input and of its gradient in registers.
+/// A block holds such a row, or its share of the weight's gradient, in registers.
 inline constexpr std::int64_t kMostNormColumns = 16384;
 /// A cluster holds such a row of the gate and of the up projection.
 inline constexpr std::int64_t kMostGatedColumns = 131072;
@@ -21,7 +21,7 @@ inline constexpr std::int64_t kMostGatedColumns = 131072;
 /// x * inverse_rms * (weight_offset + weight), with inverse_rms = 1 / sqrt(mean(x²) + epsilon).
 struct RmsNorm {
   View x;
-  View weight;  ///< one row
+  View weight;  ///< one aligned row, of the same dtype
   float weight_offset = 0;
   float epsilon = 0;
   /// One for each row, contiguous. The forward job writes it, and the backward job reads it.

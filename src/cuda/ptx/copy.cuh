@@ -62,4 +62,13 @@ __device__ inline void copy_async(float* to, const float* from) {
                : "memory");
 }
 
+/// The same for 16 bytes. Unless `exists`, nothing is read and they are zero.
+__device__ inline void copy_async(uint4* to, const uint4* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 }  // namespace octavo::cuda::ptx

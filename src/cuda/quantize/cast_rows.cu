@@ -2,7 +2,7 @@
 // its amax and its cast, so it is read once.
 #include "cuda/jobs.h"
 #include "cuda/quantize/counter_reset.cuh"
-#include "cuda/quantize/row_amax.cuh"
+#include "cuda/quantize/row_reduction.cuh"
 #include "cuda/quantize/row_run.cuh"
 #include "cuda/quantize/row_share.cuh"
 
@@ -31,7 +31,7 @@ template <typename In, Fp8 Out, int Count, bool Regular>
 __global__ void __launch_bounds__(kMaxRowCastThreads,
                                   kThreadBytes<In, Count> == kMinRowCastBytesPerThread ? 1 : 0)
     cast_rows_kernel(const __grid_constant__ Parameters parameters) {
-  __shared__ RowAmax row_amax;
+  __shared__ RowReduction<Largest> row_amax;
   const RowCastJob& job = parameters.job;
   const CastForm& form = job.form;
   const Shape shape = job.x.shape;

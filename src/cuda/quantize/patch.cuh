@@ -52,7 +52,9 @@ template <typename T>
 struct Patch {
   Chunk<T> rows[kChunkLength];
 
-  /// The thread's patch of a tile. What lies outside the view is zero.
+  /// The thread's patch of a tile. What lies outside the view is zero. `Regular` rows are aligned,
+  /// and made of whole chunks.
+  template <bool Regular = false>
   __device__ static Patch load(const TiledView& tiled, Element tile) {
     const View& view = tiled.view;
     const Element at = PatchIndex::own().origin(tile);
@@ -72,11 +74,23 @@ struct Patch {
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row, from += view.strides.row) {
       if (row >= rows || columns <= 0) break;
-      patch.rows[row] = tiled.is_aligned && columns >= kChunkLength
+      patch.rows[row] = Regular || (tiled.is_aligned && columns >= kChunkLength)
                             ? Chunk<T>::load_aligned(from)
                             : load_awkward(from, view.strides.column, columns, has_neighbours);
     }
     return patch;
+  }
+
+  /// To regular rows.
+  __device__ void store(const View& view, Element tile) const {
+    const Element at = PatchIndex::own().origin(tile);
+    if (at.column >= view.shape.columns) return;
+    const int inside = count_inside(at.row, view.shape.rows, kChunkLength);
+    T* to = view.at<T>(at.batch, at.row, 0) + at.column;
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row, to += view.strides.row) {
+      if (row < inside) rows[row].store_aligned(to);
+    }
   }
 
   /// Asks for the tile of a later block, a cache line for each thread, so that memory stays busy
@@ -93,6 +107,13 @@ struct Patch {
 #pragma unroll
     for (int column = 0; column < kTileLength / 2; column += kLineLength)
       ptx::prefetch_to_l2(half_row + column);
+  }
+
+  /// Drops the first row. Registers can't be indexed at run time, so a rolled loop walks this way.
+  __device__ void push_back(const Chunk<T>& last) {
+#pragma unroll
+    for (int i = 1; i < kChunkLength; ++i) rows[i - 1] = rows[i];
+    rows[kChunkLength - 1] = last;
   }
 
   __device__ void keep_packed() {

@@ -79,6 +79,17 @@ class RowRun {
     }
   }
 
+  __device__ Chunk<T>& operator[](int chunk) { return chunks_[chunk]; }
+
+  /// Writes the chunks as they are.
+  __device__ void store(T* to) const {
+    static_assert(Regular);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (offset(i) < remaining_) chunks_[i].store_aligned(to + offset(i));
+    }
+  }
+
   __device__ std::uint32_t largest_magnitude() const {
     Magnitudes<T> magnitudes;
 #pragma unroll

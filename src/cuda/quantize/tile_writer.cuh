@@ -54,8 +54,7 @@ class TileWriter {
 #pragma unroll 1
     for (int row = 0; row < rows; ++row, to += stride) {
       patch.rows[0].store(to, columns);
-#pragma unroll
-      for (int i = 1; i < kChunkLength; ++i) patch.rows[i - 1] = patch.rows[i];
+      patch.push_back(patch.rows[kChunkLength - 1]);
     }
   }
 

@@ -1,0 +1,100 @@
+// Makes up to two FP8 forms and the column sums of a tile that lies in registers.
+//
+// Threads take turns at two jobs, with a barrier between:
+//
+//   as one of a form's 128 lines                as a patch
+//   1. fetch a fold
+//   2.                                          find the amax of its eight lines
+//   3. find a multiplier, write the scale
+//   4.                                          convert and write
+#pragma once
+
+#include <span>
+
+#include "cuda/quantize/tile_form.cuh"
+
+namespace octavo::cuda {
+
+struct FormOutput {
+  bool exists = false;
+  CastForm form;
+  TileWriter writer;
+};
+
+template <bool ByRows, bool Folds, typename In>
+__device__ void measure(Patch<In>& x, const FormOutput& output, FormMemory& shared) {
+  if (!output.exists || output.form.source != ScaleSource::local) return;
+  x.keep_packed();
+  FoldedPatch<ByRows, Folds, In>(x, shared).measure(shared.amax);
+}
+
+template <bool ByRows, bool Folds, Fp8 Out, typename In>
+__device__ void convert_and_write(Patch<In>& x, const FormOutput& output, Element tile,
+                                  const FormMemory& shared, TileStaging& staging) {
+  if (!output.exists) return;
+  if (output.form.source == ScaleSource::given) {
+    // This can't change another form: an infinity makes its whole group NaN there anyway.
+#pragma unroll
+    for (Chunk<In>& row : x.rows) row.turn_infinities_to_nan();
+  }
+  x.keep_packed();
+  output.writer.write(FoldedPatch<ByRows, Folds, In>(x, shared).template convert<Out>(shared), tile,
+                      staging);
+}
+
+struct TileFormsMemory {
+  FormMemory rows;
+  FormMemory columns;
+  ColumnSums sums;
+  TileStaging staging;
+};
+
+/// Which way a form's lines run decides which registers meet, so each way has its own code.
+struct TileForms {
+  FormOutput by_rows;
+  FormOutput by_columns;
+  float* tile_column_sums;
+
+  TileForms(std::span<const CastForm> forms, float* sums) : tile_column_sums(sums) {
+    for (const CastForm& form : forms) {
+      // A second form by tensor or block takes the columns: one scale fits lines of either way.
+      const bool takes_rows = lines_are_rows(form.granularity) && !by_rows.exists;
+      // Through a reference: assigning a temporary to a conditional, GCC 12 builds it in one arm
+      // only.
+      FormOutput& output = takes_rows ? by_rows : by_columns;
+      output = {true, form, TileWriter(form.codes)};
+    }
+  }
+
+  /// Half of the threads stand for the rows, and half for the columns. A barrier must stand
+  /// between two uses of `shared`.
+  template <Fp8 Out, typename In>
+  __device__ void make(Patch<In>& x, Shape shape, Element tile, TileFormsMemory& shared) const {
+    static_assert(kTileThreads == 2 * kTileLength);
+    const int line = static_cast<int>(threadIdx.x % kTileLength);
+    const bool has_row = threadIdx.x < kTileLength && by_rows.exists;
+    const bool has_column = threadIdx.x >= kTileLength && by_columns.exists;
+
+    if (has_row) fetch_fold(by_rows.form, true, tile, line, shared.rows);
+    if (has_column) fetch_fold(by_columns.form, false, tile, line, shared.columns);
+    __syncthreads();
+
+    measure<true, true>(x, by_rows, shared.rows);
+    measure<false, true>(x, by_columns, shared.columns);
+    if (tile_column_sums != nullptr) shared.sums.add(x);
+    __syncthreads();
+
+    if (has_row) find_multiplier(by_rows.form, true, tile, line, shared.rows);
+    if (has_column) find_multiplier(by_columns.form, false, tile, line, shared.columns);
+    if (tile_column_sums != nullptr && threadIdx.x < kTileLength) {
+      shared.sums.write(tile_column_sums, shape, tile, line);
+    }
+    __syncthreads();
+
+    convert_and_write<true, true, Out>(x, by_rows, tile, shared.rows, shared.staging);
+    if (by_rows.writer.uses_staging()) __syncthreads();
+    convert_and_write<false, true, Out>(x, by_columns, tile, shared.columns, shared.staging);
+  }
+};
+
+}  // namespace octavo::cuda
