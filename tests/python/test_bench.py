@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import octavo
 from octavo._bench.ceiling import CAST, measure_ceiling
 from octavo._bench.harness import ROUNDS, OctavoFailedError, measure
-from octavo._bench.reference import check_product
+from octavo._bench.reference import check_close, check_product
 from octavo._bench.results import Timing
 from octavo._bench.suite import Case, Contender, Trial, WrongResultError
 from octavo._bench.suites import gemm
@@ -85,6 +85,22 @@ class TestCheck:
         a, b = operands
         with pytest.raises(WrongResultError):
             check_product("C", a @ b * 0, a * 0, b, 40)
+
+
+class TestCloseCheck:
+    def test_gives_the_signal_to_noise(self):
+        x = torch.randn(3, 100, 64)
+        assert check_close("Y", x * 1.1, x, 10) == pytest.approx(20, abs=0.01)
+        with pytest.raises(WrongResultError, match=r"20\.0 dB"):
+            check_close("Y", x * 1.1, x, 21)
+
+    @pytest.mark.parametrize(("value", "message"), [(0, "row 299 of Y"), (math.nan, "not finite")])
+    def test_fails_on_one_wrong_row(self, value, message):
+        x = torch.randn(3, 100, 64)
+        result = x.clone()
+        result[-1, -1] = value
+        with pytest.raises(WrongResultError, match=message):
+            check_close("Y", result, x, 10)
 
 
 class Stage:
@@ -240,6 +256,19 @@ class TestCommand:
             assert text in outcome.stdout
         assert "gemm" not in outcome.stdout
 
+    def test_leaves_contenders_out(self):
+        words = ["--without", "torchao", "--without", "rowwise"]
+        outcome = run("linear", *words, "--device", "cpu", "--json")
+        for case in json.loads(outcome.stdout)["suites"]["linear"]["cases"]:
+            assert list(case["timings"]) == ["octavo tensorwise", "octavo blockwise", "bf16"]
+            assert not case["left_out"]
+        assert "octavo blockwise beside bf16" in outcome.stderr
+        assert "rowwise" not in outcome.stderr
+
+    def test_has_our_times_without_any_peer(self):
+        outcome = run("linear", "--without", "torchao", "--without", "bf16", "--device", "cpu")
+        assert outcome.stdout.count("64,128,128") == 3
+
     @pytest.mark.parametrize("shape", ["1,1,1", "3,130,17"])
     def test_takes_shapes_that_peers_refuse(self, shape):
         outcome = run("--shape", shape, "--device", "cpu", "--json")
@@ -254,12 +283,15 @@ class TestCommand:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            (["conv"], "'gemm', 'linear', 'quantize' or 'codec'"),
+            (["conv"], "'gemm', 'linear', 'grid', 'model', 'quantize' or 'codec'"),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),
             (["linear", "--shape", "2,3"], "tokens,in,out"),
             (["quantize", "--shape", "2,3,4,5"], "rows,columns or experts,rows,columns"),
-            (["--shape", "2,3,4,5"], "M,N,K for gemm"),
+            (["--shape", "2,3,4,5,6"], "M,N,K for gemm"),
+            (["model", "--shape", "1,8,100,64", "--device", "cpu"], "a multiple of 64"),
+            (["linear", "--without", "ao", "--device", "cpu"], "'torchao' or 'bf16'"),
+            (["linear", "--without", "octavo", "--device", "cpu"], "none of Octavo's"),
             (["--device", "tpu"], "cpu, cuda or cuda:N"),
         ],
     )

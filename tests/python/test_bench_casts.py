@@ -89,15 +89,17 @@ class TestChecks:
 
 
 class TestWorkers:
-    def test_jobs_can_be_sent_to_them(self):
-        cases = [case for series in SUITES["quantize"].series for case in series.plan([], GPU)]
+    @pytest.mark.parametrize(("suite", "count"), [("quantize", 52 + 2), ("model", 2 * 4)])
+    def test_jobs_can_be_sent_to_them(self, suite, count):
+        cases = [case for series in SUITES[suite].series for case in series.plan([], GPU)]
         jobs = [each.precompile for case in cases for each in case.contenders if each.precompile]
-        assert len(pickle.loads(pickle.dumps(jobs))) == 52 + 2
+        assert len(pickle.loads(pickle.dumps(jobs))) == count
 
     def test_a_failing_job_stops_no_other(self, tmp_path, monkeypatch):
         monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
         paths = [tmp_path / str(index) for index in range(5)]
-        run_in_workers([partial(int, "no number"), *(path.touch for path in paths)])
+        failing = partial(int, "no number")
+        run_in_workers([failing, failing, *(path.touch for path in paths)], 3)
         assert all(path.exists() for path in paths)
 
 

@@ -1,9 +1,11 @@
-"""`torch.compile` for peers, with one specialisation for each shape."""
+"""`torch.compile` for contenders, with one specialisation for each shape."""
 
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,43 +15,59 @@ from octavo._bench.timers import Outputs
 
 # Inductor's own pool of processes would stay, and compete with the timing loops.
 _OPTIONS: dict[str, Any] = {"compile_threads": 1}
-# Starting a worker takes about as long as this many compilations.
-_JOBS_PER_WORKER = 3
 _MAX_WORKERS = 16
+
+
+def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """One back end for workers and contenders, because its settings are part of the cache's key."""
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        return torch._inductor.compile(graph, inputs, _OPTIONS)
+
+
+def _compile(function: Callable[..., Outputs], backend: Any = _inductor) -> Callable[..., Outputs]:
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
 
 
 def compile_static(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
     """Forgets earlier shapes, which would count towards Dynamo's limit of recompilations."""
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS)
+    return _compile(function)
 
 
-def fill_cache(function: Callable[..., Outputs], x: Tensor, *options: object) -> None:
-    """Leaves on disk what `compile_static(function)(x, *options)` needs, and runs none of it.
+def compile_beside_others(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    """Forgets nothing, for contenders of one case. Dynamo counts a copy of the code by itself."""
+    return _compile(FunctionType(function.__code__.replace(), function.__globals__))
+
+
+def fill_cache(function: Callable[..., Outputs], *arguments: object) -> None:
+    """Leaves on disk what compiling that call and its backward pass needs, and runs none of it.
 
     Inductor tunes a kernel at its first launch and stores the choice. Made while other workers use
     the card, that choice would handicap the peer.
     """
 
     def compile_only(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., object]:
-        torch._inductor.compile(graph, inputs, _OPTIONS)
+        _inductor(graph, inputs)
         outputs = [None] * len(graph.graph.output_node().all_input_nodes)
         return lambda *_: outputs
 
     torch.compiler.reset()
-    with torch.cuda.device_of(x):
-        torch.compile(function, fullgraph=True, dynamic=False, backend=compile_only)(x, *options)
+    with torch.cuda.device_of(next(each for each in arguments if isinstance(each, Tensor))):
+        _compile(function, compile_only)(*arguments)
 
 
-def run_in_workers(jobs: Sequence[Callable[[], None]]) -> None:
+def run_in_workers(jobs: Sequence[Callable[[], None]], jobs_per_worker: int) -> None:
     """Runs jobs that only fill a cache, if there are enough of them to gain by it.
 
-    A job's failure is dropped: its peer then compiles for itself, and reports what goes wrong.
+    A job's failure is dropped: its contender then compiles for itself, and reports what goes wrong.
     """
-    workers = min(len(jobs) // _JOBS_PER_WORKER, len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    workers = min(len(jobs) // jobs_per_worker, len(os.sched_getaffinity(0)), _MAX_WORKERS)
     if workers < 2:
         return
     # A forked process can't use CUDA.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for job in jobs:
+        for job in jobs[1:]:
             pool.submit(job)
+        # This process has to load the compiler too, and would otherwise only wait.
+        with suppress(Exception):
+            jobs[0]()

@@ -32,6 +32,7 @@ def _timing(result: Result, name: str, unit: Unit, ceiling: float | None) -> Jso
         "rate": result.rate(name, unit),
         "share_of_ceiling": result.share(name, ceiling) if ceiling else None,
         "signal_to_noise_db": timing.signal_to_noise,
+        "saved_bytes": timing.saved_bytes,
     }
 
 

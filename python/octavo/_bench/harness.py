@@ -25,6 +25,7 @@ class _Entrant:
     timer: Timer
     copies: int
     signal_to_noise: Decibels
+    saved_bytes: int | None
 
     def time(self, laps: int) -> float:
         return self.timer.seconds(laps) / (laps * self.timer.calls_per_lap * self.copies)
@@ -33,7 +34,8 @@ class _Entrant:
 def _admit(contender: Contender, make_timer: Callable[[Sequence[Call]], Timer]) -> _Entrant:
     trial = contender.prepare()
     timer = make_timer(trial.calls)
-    return _Entrant(timer, trial.copies, trial.check(timer.outputs()))
+    outputs = timer.outputs() if trial.can_poison else trial.calls[0]()
+    return _Entrant(timer, trial.copies, trial.check(outputs), trial.saved_bytes)
 
 
 def _reason(error: Exception, peer: bool) -> str:
@@ -69,7 +71,10 @@ def _race(entrants: dict[str, _Entrant], shortest_turn: float) -> dict[str, Timi
     seconds: dict[str, list[float]] = {name: [] for name in entrants}
     for name in _turns(list(entrants)):
         seconds[name].append(entrants[name].time(laps[name]))
-    return {name: Timing(seconds[name], entrants[name].signal_to_noise) for name in entrants}
+    return {
+        name: Timing(seconds[name], entrant.signal_to_noise, entrant.saved_bytes)
+        for name, entrant in entrants.items()
+    }
 
 
 def measure(

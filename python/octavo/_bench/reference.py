@@ -1,4 +1,4 @@
-"""Checks a matrix product against float32."""
+"""Checks a matrix product, or a model's result, against float32."""
 
 import math
 
@@ -12,11 +12,51 @@ _ROW_STEP = 61
 _LAST_ROWS = 128
 # Chance takes the root mean square of n errors this far over its expectation, times 1 / sqrt(n).
 _DEVIATIONS = 6
+_ROW_ALLOWANCE_DB = 8
 
 
 def _sample_rows(count: int, device: torch.device) -> Tensor:
     tail = max(count - _LAST_ROWS, 0)
     return torch.tensor([*range(0, tail, _ROW_STEP), *range(tail, count)], device=device)
+
+
+def _check_form(name: str, result: Tensor, wanted: list[int]) -> None:
+    if list(result.shape) != wanted:
+        raise WrongResultError(f"{name} has the shape {list(result.shape)}, but must be {wanted}")
+    if not result.isfinite().all():
+        raise WrongResultError(f"{name} is not finite")
+
+
+def _decibels(error: Tensor, expected: Tensor) -> float:
+    # An exact result gets the reference's own precision, as JSON has no infinity.
+    return -20 * math.log10(max(float(error.norm() / expected.norm()), 2**-24))
+
+
+def _too_noisy(name: str, decibels: float, floor_db: float) -> WrongResultError:
+    return WrongResultError(
+        f"{name} has {decibels:.1f} dB of signal to noise, but needs {floor_db:g}"
+    )
+
+
+@torch.no_grad()
+def check_close(name: str, result: Tensor, expected: Tensor, floor_db: float) -> float:
+    """The signal to noise in dB of a result that many operations led to.
+
+    The whole is held to `floor_db`, and each row to a little less.
+    """
+    _check_form(name, result, list(expected.shape))
+    error = result.float() - expected
+    decibels = _decibels(error, expected)
+    if not decibels >= floor_db:
+        raise _too_noisy(name, decibels, floor_db)
+    signal, noise = (rows.norm(dim=-1).flatten() for rows in (expected, error))
+    allowed = signal.maximum(signal.mean()) * 10 ** ((_ROW_ALLOWANCE_DB - floor_db) / 20)
+    if (outliers := ~(noise < allowed)).any():
+        row = int(outliers.nonzero()[0])
+        raise WrongResultError(
+            f"row {row} of {name} is off by {noise[row]:.3g}, but has a norm of {signal[row]:.3g}"
+        )
+    return decibels
 
 
 @torch.no_grad()
@@ -27,12 +67,7 @@ def check_product(name: str, result: Tensor, a: Tensor, b: Tensor, floor_db: flo
     the root of its terms' squares. `floor_db` limits that proportion. Both the whole and each
     element are held to it, by comparisons that a NaN fails.
     """
-    wanted = [a.shape[0], b.shape[1]]
-    if list(result.shape) != wanted:
-        raise WrongResultError(f"{name} has the shape {list(result.shape)}, but must be {wanted}")
-    if not result.isfinite().all():
-        raise WrongResultError(f"{name} is not finite")
-
+    _check_form(name, result, [a.shape[0], b.shape[1]])
     rows = _sample_rows(a.shape[0], a.device)
     result, a, b = result[rows].float(), a[rows].float(), b.float()
     expected = a @ b
@@ -48,10 +83,7 @@ def check_product(name: str, result: Tensor, a: Tensor, b: Tensor, floor_db: flo
             f"but should be {expected[row, column]:.6g}"
         )
 
-    # An exact result gets the reference's own precision, as JSON has no infinity.
-    decibels = -20 * math.log10(max(float(error.norm() / expected.norm()), 2**-24))
+    decibels = _decibels(error, expected)
     if not error.norm() < (1 + _DEVIATIONS / math.sqrt(error.numel())) * noise.norm():
-        raise WrongResultError(
-            f"{name} has {decibels:.1f} dB of signal to noise, but needs {floor_db:g}"
-        )
+        raise _too_noisy(name, decibels, floor_db)
     return decibels

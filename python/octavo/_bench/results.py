@@ -16,6 +16,7 @@ class Timing:
     seconds: Sequence[float]
     """For the case's work done once, from each round."""
     signal_to_noise: Decibels
+    saved_bytes: int | None = None
 
     @property
     def median(self) -> float:
@@ -43,8 +44,8 @@ class Result:
         return self.rate(name, GIGABYTES) / ceiling
 
     def ratio(self, ours: str, peer: str) -> float | None:
-        """How many times as fast as the peer Octavo is, if the peer ran."""
-        if peer not in self.timings:
+        """How many times as fast as the peer Octavo is, if both ran."""
+        if ours not in self.timings or peer not in self.timings:
             return None
         return self.timings[peer].median / self.timings[ours].median
 

@@ -1,7 +1,7 @@
 """What a suite tells the harness."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,6 +12,8 @@ Decibels = dict[str, float]
 
 # Long enough for the card to settle at the clock speed that its power limit allows.
 SUSTAINED_TURN_SECONDS = 0.03
+# For dozens of cases in a row, which keep the card under load between them.
+SHORT_TURN_SECONDS = 0.02
 
 
 def words(*parts: str | None) -> str:
@@ -20,6 +22,10 @@ def words(*parts: str | None) -> str:
 
 class WrongResultError(Exception):
     """A check's verdict on a contender's outputs."""
+
+
+class ShapeError(Exception):
+    """A suite can't run a shape that has the right number of sizes."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,10 @@ class Trial:
     """Given the first call's outputs, returns their signal to noise or raises WrongResultError."""
     copies: int = 1
     """How many times a call does the case's work."""
+    saved_bytes: int | None = None
+    """What its forward pass leaves for the backward pass, where that is measured."""
+    can_poison: bool = True
+    """Not if the mode that fills new tensors with NaN would recompile it or change its kernels."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,11 @@ class Case:
     @property
     def label(self) -> str:
         return words(self.label_without_dtype, self.dtype_name)
+
+    def without(self, unwanted: Sequence[str]) -> "Case":
+        """Drops the contenders that have one of those words in their names."""
+        kept = [each for each in self.contenders if set(each.name.split()).isdisjoint(unwanted)]
+        return replace(self, contenders=kept)
 
 
 @dataclass(frozen=True)
@@ -107,6 +122,10 @@ class Suite:
     name: str
     unit: Unit
     series: Sequence[Series]
+    needs: str | None = None
+    """A package that Octavo doesn't depend on, without which no contender can run."""
+    compilations_per_worker: int = 3
+    """How many take as long as starting a process for them."""
 
     @property
     def forms(self) -> str:

@@ -9,10 +9,18 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from octavo._bench.ceiling import CAST, ceiling_rate
-from octavo._bench.results import LARGE_ELEMENTS, Result, octavo_names, summarize, worst_share
+from octavo._bench.results import (
+    LARGE_ELEMENTS,
+    Result,
+    Timing,
+    octavo_names,
+    summarize,
+    worst_share,
+)
 from octavo._bench.suite import GIGABYTES, Series, Suite, Unit, words
 
 _ABSENT = "-"
+_PLAIN_MODEL = "bf16 eager"
 
 
 def _figure(value: float) -> str:
@@ -90,6 +98,19 @@ def _signal_to_noise(title: str, results: Sequence[Result]) -> Group:
     return Group(f"{title}: lowest signal to noise, dB", table)
 
 
+def _saved_memory(title: str, results: Sequence[Result]) -> Group:
+    table = _table("contender", *(text for result in results for text in (result.case.label, "")))
+    for name in dict.fromkeys(name for result in results for name in result.timings):
+        cells = []
+        for result in results:
+            saved = {each: timing.saved_bytes for each, timing in result.timings.items()}
+            own, plain = saved.get(name), saved.get(_PLAIN_MODEL)
+            cells.append(_figure(own / 2**20) if own else _ABSENT)
+            cells.append(f" {own / plain:.3f}" if own and plain else _ABSENT)
+        table.add_row(name, *cells)
+    return Group(f"{title}: MiB saved for backward, and its share of {_PLAIN_MODEL}'s", table)
+
+
 def _left_out(title: str, results: Sequence[Result]) -> Group:
     labels: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in results:
@@ -112,15 +133,29 @@ def series_tables(
             shown.add(ours)
             yield Group(f"{title}: {ours}", _shares(axes, results, ours, ceiling))
     for ours, peer in series.comparisons:
+        entered = _entered(results, ours)
         # Without its peer, a table is of use only if no other has Octavo's times.
-        if ours not in shown or summarize(results, ours, peer):
+        if entered and (ours not in shown or summarize(results, ours, peer)):
             shown.add(ours)
-            table = _comparison(axes, suite.unit, _entered(results, peer), ours, peer)
+            table = _comparison(axes, suite.unit, _entered(entered, peer) or entered, ours, peer)
             yield Group(f"{title}: {ours} beside {peer}", table)
-    if any(timing.signal_to_noise for result in results for timing in result.timings.values()):
+    timings = [timing for result in results for timing in result.timings.values()]
+    if any(timing.saved_bytes for timing in timings):
+        yield _saved_memory(title, results)
+    if any(timing.signal_to_noise for timing in timings):
         yield _signal_to_noise(title, results)
     if any(result.left_out for result in results):
         yield _left_out(title, results)
+
+
+def result_line(result: Result) -> str:
+    """A case's medians, for a run that may be stopped before it prints its tables."""
+
+    def entry(name: str, timing: Timing) -> str:
+        saved = f"and {_figure(timing.saved_bytes / 2**20)} MiB" if timing.saved_bytes else None
+        return words(name, f"{_figure(timing.median * 1e6)} us", saved)
+
+    return ", ".join(entry(*item) for item in result.timings.items())
 
 
 def ceiling_line(ceiling: Result) -> str:

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 from typing import Annotated
 
 import torch
@@ -14,12 +15,14 @@ from octavo._bench.compiling import run_in_workers
 from octavo._bench.document import Json, suite_json, versions
 from octavo._bench.harness import OctavoFailedError, measure
 from octavo._bench.results import Result
-from octavo._bench.suite import Case, Series, Shape, Suite, words
+from octavo._bench.suite import Case, Contender, Series, Shape, ShapeError, Suite, words
 from octavo._bench.suites import SUITES
-from octavo._bench.tables import ceiling_line, series_tables
+from octavo._bench.tables import ceiling_line, result_line, series_tables
 from octavo._checks import one_of
 from octavo._cli.devices import choose_device, device_name
 from octavo._cli.terminal import console, fail, note, print_json
+
+Plan = list[tuple[Series, list[Case]]]
 
 _AXES = "; ".join(f"{suite.forms} for {name}" for name, suite in SUITES.items())
 
@@ -45,7 +48,51 @@ def _choose_suites(names: Sequence[str], shapes: Sequence[Shape]) -> list[Suite]
                 fail(
                     "bench", f"--shape has {len(shape)} sizes, but {suite.name} takes {suite.forms}"
                 )
-    return suites
+    return [suite for suite in suites if _is_installed(suite, asked_for=bool(names or shapes))]
+
+
+def _is_installed(suite: Suite, asked_for: bool) -> bool:
+    if suite.needs is None or find_spec(suite.needs):
+        return True
+    lack = f"{suite.name} needs {suite.needs}; pip install {suite.needs}"
+    if asked_for:
+        fail("bench", lack)
+    note(f"Leaving out a suite: {lack}")
+    return False
+
+
+def _plan(suite: Suite, shapes: Sequence[Shape], device: torch.device) -> Plan:
+    try:
+        return [
+            (series, cases) for series in suite.series if (cases := series.plan(shapes, device))
+        ]
+    except ShapeError as error:
+        fail("bench", f"--shape doesn't suit {suite.name}: {error}")
+
+
+def _contenders(plan: Plan) -> list[Contender]:
+    return [contender for _, cases in plan for case in cases for contender in case.contenders]
+
+
+def _leave_out(plans: dict[str, Plan], unwanted: Sequence[str]) -> dict[str, Plan]:
+    """Drops the contenders with such a word in their names, and what has none of Octavo's left."""
+    names = [contender.name for plan in plans.values() for contender in _contenders(plan)]
+    known = tuple(dict.fromkeys(word for name in names for word in name.split()))
+    for word in unwanted:
+        if word not in known:
+            fail("bench", f"--without is '{word}', but must be {one_of(known)}")
+
+    def remaining(cases: Sequence[Case]) -> list[Case]:
+        thinned = (case.without(unwanted) for case in cases)
+        return [case for case in thinned if not all(each.peer for each in case.contenders)]
+
+    plans = {
+        name: [(series, kept) for series, cases in plan if (kept := remaining(cases))]
+        for name, plan in plans.items()
+    }
+    if not any(plans.values()):
+        fail("bench", "--without leaves none of Octavo's contenders")
+    return plans
 
 
 def _run_series(
@@ -61,21 +108,18 @@ def _run_series(
             fail("bench", str(error))
         except torch.OutOfMemoryError:
             fail("bench", f"{title} at {case.label} needs more memory than the GPU has free")
+        note(f"  {result_line(results[-1])}")
     return results
 
 
-def _run_suite(
-    suite: Suite, shapes: Sequence[Shape], device: torch.device, ceiling: float | None
-) -> Json:
-    plans = [(series, cases) for series in suite.series if (cases := series.plan(shapes, device))]
-    contenders = [each for _, cases in plans for case in cases for each in case.contenders]
-    if jobs := [each.precompile for each in contenders if each.precompile]:
-        note(f"{suite.name}: compiling PyTorch's code for {len(jobs)} shapes")
-        run_in_workers(jobs)
+def _run_suite(suite: Suite, plan: Plan, device: torch.device, ceiling: float | None) -> Json:
+    if jobs := [each.precompile for each in _contenders(plan) if each.precompile]:
+        note(f"{suite.name}: compiling {len(jobs)} functions")
+        run_in_workers(jobs, suite.compilations_per_worker)
 
     out = console()
     measured = []
-    for series, cases in plans:
+    for series, cases in plan:
         results = _run_series(words(suite.name, series.name), series, cases, device)
         measured.append((series, results))
         for table in series_tables(suite, series, results, ceiling):
@@ -84,17 +128,22 @@ def _run_suite(
     return suite_json(suite, measured, ceiling)
 
 
-def _run(suites: Sequence[Suite], shapes: Sequence[Shape], device: torch.device) -> Json:
+def _run(plans: dict[str, Plan], device: torch.device) -> Json:
     out = console()
     on_gpu = device.type == "cuda"
     out.print(f"{device_name(device)}, PyTorch {torch.__version__}")
     torch.manual_seed(0)
-    ceiling = measure_ceiling(device) if on_gpu else None
-    emulation = "FP8 is emulated on the CPU: these times say nothing about a GPU."
-    out.print(ceiling_line(ceiling) if ceiling else emulation, soft_wrap=True)
+    ceiling = None
+    if not on_gpu:
+        out.print(
+            "FP8 is emulated on the CPU: these times say nothing about a GPU.", soft_wrap=True
+        )
+    elif any(series.memory_bound for plan in plans.values() for series, _ in plan):
+        ceiling = measure_ceiling(device)
+        out.print(ceiling_line(ceiling), soft_wrap=True)
 
     rate = ceiling_rate(ceiling)
-    documents = {suite.name: _run_suite(suite, shapes, device, rate) for suite in suites}
+    documents = {name: _run_suite(SUITES[name], plan, device, rate) for name, plan in plans.items()}
     return {
         "device": device_name(device),
         "emulated": not on_gpu,
@@ -111,7 +160,14 @@ def bench(
     ] = None,
     shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="A,B[,C]", help=f"Replaces the usual shapes; repeatable. {_AXES}."),
+        typer.Option(metavar="A,B,...", help=f"Replaces the usual shapes; repeatable. {_AXES}."),
+    ] = None,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WORD",
+            help="Leaves out contenders by a word of their names, such as torchao; repeatable.",
+        ),
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a Hopper GPU, else the CPU.")
@@ -125,6 +181,8 @@ def bench(
     chosen = _choose_suites(suites or (), shapes)
     # This also keeps what a peer prints out of the document.
     with redirect_stdout(sys.stderr if json else sys.stdout):
-        document = _run(chosen, shapes, choose_device("bench", device))
+        target = choose_device("bench", device)
+        plans = {suite.name: _plan(suite, shapes, target) for suite in chosen}
+        document = _run(_leave_out(plans, without or ()), target)
     if json:
         print_json(document)

@@ -1,5 +1,7 @@
 """The suites, by name."""
 
-from octavo._bench.suites import codec, gemm, linear, quantize
+from octavo._bench.suites import codec, gemm, grid, linear, model, quantize
 
-SUITES = {suite.name: suite for suite in (gemm.SUITE, linear.SUITE, quantize.SUITE, codec.SUITE)}
+SUITES = {
+    module.SUITE.name: module.SUITE for module in (gemm, linear, grid, model, quantize, codec)
+}

@@ -1,38 +1,24 @@
 """A linear layer's forward and backward in eager mode, beside bf16 and torchao."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from importlib import import_module
 
 import torch
 from torch.nn import Linear, Module
 
-from octavo import convert
+from octavo._bench.precisions import to_bf16, to_octavo, to_torchao
 from octavo._bench.reference import check_product
 from octavo._bench.suite import TERAFLOPS, Case, Contender, Decibels, Series, Shape, Suite, Trial
 from octavo._bench.timers import Outputs, WallClock
 
 # A model pays for one call of autograd, not for one a layer.
-_LAYERS = 4
+LAYERS = 4
 
 _BF16_FLOOR_DB = 40
 # Normal data has 28.5 dB in a product of two e4m3 operands, and 24.5 if one is e5m2.
-_RECIPE_FLOORS_DB = {"rowwise": 27, "tensorwise": 23}
-
-
-def _to_octavo(recipe: str, layer: Linear) -> Module:
-    return convert(layer, recipe, force=True)
-
-
-def _to_torchao(recipe: str, layer: Linear) -> Module:
-    float8 = import_module("torchao.float8")
-    config = replace(
-        float8.Float8LinearConfig.from_recipe_name(recipe), emulate=layer.weight.is_cpu
-    )
-    converted: Module = float8.convert_to_float8_training(layer, config=config)
-    return converted
+_RECIPE_FLOORS_DB = {"rowwise": 27, "tensorwise": 23, "blockwise": 27}
+_TORCHAO_RECIPES = ("rowwise", "tensorwise")
 
 
 def _trial(
@@ -45,7 +31,7 @@ def _trial(
     tokens, in_features, out_features = shape
     new_layer = partial(Linear, bias=False, dtype=torch.bfloat16, device=device)
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    layers = [adapt(new_layer(in_features, out_features)) for _ in range(_LAYERS)]
+    layers = [adapt(new_layer(in_features, out_features)) for _ in range(LAYERS)]
     weights = [layer.get_parameter("weight") for layer in layers]
     for weight in weights:
         torch.nn.init.normal_(weight, std=in_features**-0.5)
@@ -55,7 +41,7 @@ def _trial(
     def step() -> Outputs:
         outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
         gradients = torch.autograd.grad(outputs, [*inputs, *weights], incoming)
-        return outputs[0], gradients[0], gradients[_LAYERS]
+        return outputs[0], gradients[0], gradients[LAYERS]
 
     def check(outputs: Outputs) -> Decibels:
         x, w, g = inputs[0], weights[0], incoming[0]
@@ -65,19 +51,30 @@ def _trial(
             for (name, (a, b)), result in zip(products.items(), outputs, strict=True)
         }
 
-    return Trial([step], check, copies=_LAYERS)
+    return Trial([step], check, copies=LAYERS)
+
+
+def layer_case(
+    shape: Shape, device: torch.device, recipes: Iterable[str], torchao_recipes: Iterable[str] = ()
+) -> Case:
+    """Those recipes, and bf16."""
+
+    def in_fp8(adapt: Callable[[str, Module], Module], recipe: str) -> Callable[[], Trial]:
+        return partial(_trial, partial(adapt, recipe), _RECIPE_FLOORS_DB[recipe], shape, device)
+
+    contenders = [
+        *(Contender(f"octavo {recipe}", in_fp8(to_octavo, recipe)) for recipe in recipes),
+        *(
+            Contender(f"torchao {recipe}", in_fp8(to_torchao, recipe), peer=True)
+            for recipe in torchao_recipes
+        ),
+        Contender("bf16", partial(_trial, to_bf16, _BF16_FLOOR_DB, shape, device), peer=True),
+    ]
+    return Case(shape, 3 * 2 * math.prod(shape), contenders)
 
 
 def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
-    contenders = []
-    for recipe, floor_db in _RECIPE_FLOORS_DB.items():
-        ours = partial(_trial, partial(_to_octavo, recipe), floor_db, shape, device)
-        theirs = partial(_trial, partial(_to_torchao, recipe), floor_db, shape, device)
-        contenders.append(Contender(f"octavo {recipe}", ours))
-        contenders.append(Contender(f"torchao {recipe}", theirs, peer=True))
-    plain = partial(_trial, lambda layer: layer, _BF16_FLOOR_DB, shape, device)
-    contenders.append(Contender("bf16", plain, peer=True))
-    yield Case(shape, 3 * 2 * math.prod(shape), contenders)
+    yield layer_case(shape, device, _RECIPE_FLOORS_DB, _TORCHAO_RECIPES)
 
 
 _SERIES = Series(
@@ -87,7 +84,7 @@ _SERIES = Series(
     cases=_cases,
     comparisons=[
         *((f"octavo {recipe}", "bf16") for recipe in _RECIPE_FLOORS_DB),
-        *((f"octavo {recipe}", f"torchao {recipe}") for recipe in _RECIPE_FLOORS_DB),
+        *((f"octavo {recipe}", f"torchao {recipe}") for recipe in _TORCHAO_RECIPES),
     ],
     gpu_timer=WallClock,
 )

@@ -1,0 +1,32 @@
+"""Puts a bf16 module into the precision that a contender runs it in."""
+
+import warnings
+from dataclasses import replace
+from importlib import import_module
+
+from torch.nn import Module
+
+from octavo import convert
+
+
+def to_bf16(module: Module) -> Module:
+    return module
+
+
+def to_octavo(recipe: str, module: Module) -> Module:
+    """Every layer, whether it gains or not."""
+    return convert(module, recipe, force=True)
+
+
+def to_octavo_where_it_gains(tokens: int, module: Module) -> Module:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "octavo.convert left the model")
+        return convert(module, tokens=tokens)
+
+
+def to_torchao(recipe: str, module: Module) -> Module:
+    float8 = import_module("torchao.float8")
+    on_cpu = next(module.parameters()).is_cpu
+    config = replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=on_cpu)
+    converted: Module = float8.convert_to_float8_training(module, config=config)
+    return converted
