@@ -31,8 +31,8 @@ Prediction compare(const StepWork& bf16, const StepWork& fp8, const Factors& fac
   Prediction prediction{step_seconds(bf16, calibration::kBf16), step_seconds(fp8, factors),
                         bf16.saved_bytes, fp8.saved_bytes};
   const double slow_host_seconds = calibration::kSlowHost * seconds(fp8.host, factors.host);
-  prediction.gains =
-      prediction.speedup() >= kLeastSpeedup && slow_host_seconds <= prediction.bf16_seconds;
+  prediction.gains = prediction.bf16_seconds >=
+                     kLeastSpeedup * std::max(prediction.fp8_seconds, slow_host_seconds);
   return prediction;
 }
 

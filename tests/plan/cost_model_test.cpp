@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "plan/calibration.h"
+
 namespace octavo::test {
 namespace {
 
@@ -46,8 +48,57 @@ TEST_P(CostModel, AWideLayerGainsMoreWithMoreTokens) {
   }
 }
 
+TEST_P(CostModel, TakesLlamasBlocksButNoTinyOnes) {
+  for (const std::int64_t width : {2048, 4096}) {
+    EXPECT_TRUE(predict(GatedMlpShape{8192, width, 4 * width, true}, GetParam()).gains) << width;
+  }
+  EXPECT_TRUE(predict(Projections{8192, 4096, {4096, 1024, 1024}, true}, GetParam()).gains);
+  EXPECT_FALSE(predict(GatedMlpShape{256, 64, 256, false}, GetParam()).gains);
+  EXPECT_FALSE(layer({8192, 32, 32}).gains);
+}
+
+TEST_P(CostModel, WhatItTakesGainsOnASlowHostToo) {
+  // The host is the bound of the smallest layer.
+  const double slow_host_seconds = calibration::kSlowHost * layer({1, 1, 1}).fp8_seconds;
+  int taken = 0;
+  for (int tokens = 256; tokens <= 65536; tokens *= 2) {
+    for (int width = 256; width <= 16384; width += 256) {
+      const Prediction prediction = layer({tokens, width, width});
+      if (!prediction.gains) continue;
+      ++taken;
+      EXPECT_GT(prediction.speedup(), 1.04) << tokens << " by " << width;
+      EXPECT_GT(prediction.bf16_seconds, slow_host_seconds) << tokens << " by " << width;
+    }
+  }
+  EXPECT_GT(taken, 100);
+}
+
+TEST_P(CostModel, AnInputThatIsKeptAnywayMakesTheCodesExtra) {
+  const Prediction alone = predict(Projections{10, 100, {7}, false, false}, GetParam());
+  EXPECT_EQ(alone.bf16_saved_bytes, 2000);
+  EXPECT_EQ(alone.fp8_saved_bytes, 1000);
+  const Prediction kept = predict(Projections{10, 100, {7}, false, true}, GetParam());
+  EXPECT_EQ(kept.bf16_saved_bytes, 0);
+  EXPECT_EQ(kept.fp8_saved_bytes, 1000);
+}
+
+TEST_P(CostModel, ProjectionsShareTheCastOfTheirInput) {
+  const auto work = [](const Projections& shape) { return step_work(shape, GetParam()).device; };
+  const DeviceTerms one = work({8192, 4096, {1024}});
+  const DeviceTerms three = work({8192, 4096, {1024, 1024, 1024}});
+  EXPECT_DOUBLE_EQ(three.arithmetic, 3 * one.arithmetic);
+  EXPECT_GT(three.copies, one.copies);
+  EXPECT_LT(three.copies, 3 * one.copies);
+}
+
+TEST(StepSeconds, AreThoseOfTheSlowerOfDeviceAndHost) {
+  const StepWork work{{1, 2, 3, 4, 5, 6}, {1, 2, 3, 4}};
+  EXPECT_EQ(step_seconds(work, {{1e5, 1e4, 1e3, 100, 10, 1}, {1e3, 100, 10, 1}}), 123456);
+  EXPECT_EQ(step_seconds(work, {{1, 1, 1, 1, 1, 1}, {1e3, 100, 10, 1}}), 1234);
+}
+
 INSTANTIATE_TEST_SUITE_P(EachRecipe, CostModel,
-                         testing::Values(Recipe::rowwise, Recipe::tensorwise));
+                         testing::Values(Recipe::rowwise, Recipe::tensorwise, Recipe::blockwise));
 
 }  // namespace
 }  // namespace octavo::test
