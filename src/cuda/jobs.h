@@ -1,4 +1,4 @@
-// Each of these enqueues one kernel. plan/backend.h says what they do.
+// Each of these enqueues one kernel, or two for a split product. plan/backend.h says what they do.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -75,7 +75,11 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
   }
 
   job.plan = plan_gemm(job.out.shape, k, call.processors());
-  if (std::cmp_greater(DenseTileOrder(job.out.shape, job.plan).tickets(), job.plan.clusters)) {
+  if (job.plan.splits > 1) {
+    job.partial_sums = call.take_floats(
+        {job.plan.splits, job.out.shape.rows, round_up(out.shape.columns, kPartialSumColumns)});
+  }
+  if (std::cmp_greater(DenseTileOrder(job.out.shape, k, job.plan).tickets(), job.plan.clusters)) {
     job.tile_counter = call.take_tile_counter();
   }
   call.run(&Backend::multiply, job);

@@ -12,6 +12,9 @@ inline constexpr int kGemmTileRows = 128;
 /// Partial sums move to float32 after this much of K, which is also the length of a scale tile.
 inline constexpr int kGemmStepLength = kTileLength;
 
+/// Keeps the rows of a split product's partial sums aligned.
+inline constexpr int kPartialSumColumns = 4;
+
 enum class Accumulation : std::uint8_t {
   fast,      ///< the tensor cores keep the whole sum
   promoted,  ///< each step's sum is added to a float32 total
@@ -20,10 +23,11 @@ enum class Accumulation : std::uint8_t {
 
 /// How the GPU divides a product.
 struct GemmPlan {
-  int tile_columns = 0;  ///< 64, 128 or 256
+  int tile_columns = 0;  ///< 64, 128, 192 or 256
   int cluster_size = 1;  ///< 1, or 2 blocks that lie one above the other and share b
   int band_tiles = 1;    ///< tiles are visited in bands of this width, to stay in L2
   int clusters = 0;      ///< in the grid
+  int splits = 1;        ///< parts of K, none empty, that are summed apart; 1 for a stack
 };
 
 /// out = (sum over steps of (a_step_scale * b_step_scale) * (a bᵀ)) * (row_scale * column_scale)
@@ -43,6 +47,8 @@ struct GemmJob {
   /// The result is rounded to `out`'s dtype, and then added to what `out` holds.
   bool adds_to_out = false;
   GemmPlan plan;
+  /// For a split K: contiguous float32 of [splits, M, N rounded up to kPartialSumColumns].
+  View partial_sums;
   /// A zeroed word from which clusters draw their tiles. Null if each cluster has just one.
   std::uint32_t* tile_counter = nullptr;
 };

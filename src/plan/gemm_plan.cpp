@@ -8,23 +8,37 @@
 namespace octavo {
 namespace {
 
-// A multiprocessor's tensor cores do 4096 FP8 multiply-adds a clock.
+// A multiprocessor's tensor cores do 4096 FP8 multiply-adds a clock, and promotion costs them 8%.
 constexpr double kStepClocksPerColumn = kGemmTileRows * kGemmStepLength / 4096.0;
-// A warpgroup waits for its own half of a step, and then this long until it starts the next.
-constexpr double kTurnaroundClocks = 330;
-constexpr double kEpilogueClocksPerColumn = 6;
+constexpr double kPromotionSlowdown = 1.08;
+// A warpgroup waits for its own half of a piece, and then this long until it starts the next.
+constexpr double kTurnaroundClocks = 300;
+constexpr double kEpilogueClocksPerColumn = 4;
 constexpr double kTileOverheadClocks = 400;
 constexpr double kClusterLaunchClocks = 600;
+// Multicast halves the reads of b, and the power that this saves comes back as clock speed.
+constexpr double kMulticastSpeedup = 1.01;
 // What the L2 cache delivers to the whole GPU, and at most to one multiprocessor.
 constexpr double kL2BytesPerClock = 6400;
 constexpr double kL2BytesPerClockEach = 60;
+// A split product writes its partial sums, and a second kernel reads them.
+constexpr double kSplitLaunchClocks = 4000;
+constexpr double kPartialSumsPerClock = 300;
 // A wave of the widest tiles is then about square, which needs the fewest operand rows.
 constexpr int kBandColumns = 2048;
 
 /// As DenseTileOrder counts them, but for any size that the cost model is asked about.
 std::int64_t tickets(Shape out, const GemmPlan& plan) {
-  return out.batches * ceil_div(out.rows, std::int64_t{kGemmTileRows} * plan.cluster_size) *
+  return out.batches * plan.splits *
+         ceil_div(out.rows, std::int64_t{kGemmTileRows} * plan.cluster_size) *
          ceil_div(out.columns, plan.tile_columns);
+}
+
+/// The most parts, none of them empty, that leave the product within one wave.
+int most_splits(Shape out, std::int64_t k, std::int64_t clusters_per_ticket) {
+  const std::int64_t steps = ceil_div(k, kGemmStepLength);
+  if (out.batches > 1 || steps == 0 || clusters_per_ticket == 0) return 1;
+  return static_cast<int>(ceil_div(steps, ceil_div(steps, clusters_per_ticket)));
 }
 
 }  // namespace
@@ -35,28 +49,36 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
   const double bytes_per_clock =
       std::min(kL2BytesPerClockEach, kL2BytesPerClock / (plan.clusters * plan.cluster_size));
   const double tensor_clocks = kStepClocksPerColumn * columns;
-  const double pieces = ceil_div(plan.tile_columns, kTileLength);
-  const double step = std::max({tensor_clocks, tensor_clocks / 2 + pieces * kTurnaroundClocks,
-                                step_bytes / bytes_per_clock});
-  const double tile = static_cast<double>(ceil_div(k, kGemmStepLength)) * step +
-                      kEpilogueClocksPerColumn * columns + kTileOverheadClocks;
-  const auto waves = static_cast<double>(ceil_div(tickets(out, plan), plan.clusters));
-  return waves * tile + (plan.cluster_size > 1 ? kClusterLaunchClocks : 0);
+  const double pieces = plan.tile_columns == 256 ? 2 : 1;
+  const double step =
+      std::max({tensor_clocks * kPromotionSlowdown, tensor_clocks / 2 + pieces * kTurnaroundClocks,
+                step_bytes / bytes_per_clock});
+  const std::int64_t steps = ceil_div(ceil_div(k, kGemmStepLength), plan.splits);
+  const double tile =
+      static_cast<double>(steps) * step + kEpilogueClocksPerColumn * columns + kTileOverheadClocks;
+  double clocks = static_cast<double>(ceil_div(tickets(out, plan), plan.clusters)) * tile;
+  if (plan.cluster_size > 1) clocks = clocks / kMulticastSpeedup + kClusterLaunchClocks;
+  if (plan.splits == 1) return clocks;
+  return clocks + kSplitLaunchClocks +
+         static_cast<double>(out.elements()) * plan.splits / kPartialSumsPerClock;
 }
 
 GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors) {
   GemmPlan best;
   double best_clocks = std::numeric_limits<double>::infinity();
-  for (const int tile_columns : {256, 128, 64}) {
+  for (const int tile_columns : {256, 192, 128, 64}) {
     for (const int cluster_size : {2, 1}) {
-      if (cluster_size > multiprocessors) continue;
+      const std::int64_t clusters = multiprocessors / cluster_size;
+      if (clusters == 0) continue;
       GemmPlan plan{tile_columns, cluster_size, kBandColumns / tile_columns};
-      plan.clusters = static_cast<int>(
-          std::min<std::int64_t>(tickets(out, plan), multiprocessors / cluster_size));
-      const double clocks = predict_gemm_clocks(out, k, plan);
-      if (clocks < best_clocks) {
-        best = plan;
-        best_clocks = clocks;
+      for (const int splits : {1, most_splits(out, k, clusters / tickets(out, plan))}) {
+        plan.splits = splits;
+        plan.clusters = static_cast<int>(std::min(tickets(out, plan), clusters));
+        const double clocks = predict_gemm_clocks(out, k, plan);
+        if (clocks < best_clocks) {
+          best = plan;
+          best_clocks = clocks;
+        }
       }
     }
   }

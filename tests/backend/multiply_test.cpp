@@ -32,6 +32,8 @@ struct Case {
   bool shares_b = false;
   int most_clusters = 1 << 20;  ///< with fewer than the tickets, they come from a counter
   int band_tiles = 1;
+  int splits = 1;
+  bool adds_to_out = false;
   DType a_dtype = DType::e4m3;
   DType b_dtype = DType::e4m3;
   DType out_dtype = DType::float32;
@@ -52,11 +54,12 @@ std::string or_none(const std::optional<Value>& value) {
 
 std::string describe(const Case& c, const GemmPlan& plan) {
   return join("out ", c.out, ", K ", c.k, ", ", c.a_dtype, " x ", c.b_dtype,
-              c.shares_b ? ", shared b" : "", "; ", DenseTileOrder(c.out, plan).tickets(),
-              " tickets, ", plan.clusters, " clusters, bands of ", plan.band_tiles,
-              "\n  scales in ", c.scale_layout, ": a_step ", or_none(c.a_step), ", b_step ",
-              or_none(c.b_step), ", row ", or_none(c.row), ", column ", or_none(c.column),
-              "\n  bias ", or_none(c.bias), " in ", c.bias_layout, "; out in ", c.out_layout);
+              c.shares_b ? ", shared b" : "", "; ", DenseTileOrder(c.out, c.k, plan).tickets(),
+              " tickets, ", plan.clusters, " clusters, bands of ", plan.band_tiles, ", ", c.splits,
+              " splits", c.adds_to_out ? ", added to out" : "", "\n  scales in ", c.scale_layout,
+              ": a_step ", or_none(c.a_step), ", b_step ", or_none(c.b_step), ", row ",
+              or_none(c.row), ", column ", or_none(c.column), "\n  bias ", or_none(c.bias), " in ",
+              c.bias_layout, "; out in ", c.out_layout);
 }
 
 /// The device, the tile's columns and the cluster's size.
@@ -83,6 +86,14 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
         {.out = {5, 9, 23}, .k = 5 * 128, .shares_b = true, .most_clusters = 2},
         {.out = {1, 1, 1}, .k = 1},
         {.out = {3, 37, tile + 9}, .k = 0, .most_clusters = 2},
+        {.out = {1, 130, tile + 3}, .k = kLongK, .splits = 2},
+        {.out = {1, 17, 40},
+         .k = 5 * 128 - 1,
+         .most_clusters = 2,
+         .splits = 3,
+         .adds_to_out = true},
+        {.out = {2, 131, tile + 16}, .k = 130, .most_clusters = 2, .adds_to_out = true},
+        {.out = {1, 33, tile + 1}, .k = 16, .adds_to_out = true},
     };
     for (int size = 0; size < std::ssize(sizes); ++size) {
       for (int pair = 0; pair < std::ssize(kTypePairs); ++pair) {
@@ -118,8 +129,9 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
 
   Verdict is_exact(const Case& c) {
     GemmPlan plan{std::get<1>(GetParam()), std::get<2>(GetParam()), c.band_tiles};
+    plan.splits = c.splits;
     plan.clusters =
-        std::min(c.most_clusters, static_cast<int>(DenseTileOrder(c.out, plan).tickets()));
+        std::min(c.most_clusters, static_cast<int>(DenseTileOrder(c.out, c.k, plan).tickets()));
     return in_case(describe(c, plan), [&] { return multiply_and_compare(c, plan); });
   }
 
@@ -140,7 +152,12 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
     const Array b_codes = random_.integers(c.b_dtype, b_shape, kLargestB);
     Reals a = reference::values(a_codes);
     Reals b = reference::values(b_codes);
-    const Tensor out(device(), c.out_dtype, c.out, c.out_layout);
+    const Array before = random_.integers(c.out_dtype, c.out, 100);
+    const Tensor out = c.adds_to_out ? Tensor(device(), before, c.out_layout)
+                                     : Tensor(device(), c.out_dtype, c.out, c.out_layout);
+    const Tensor partial_sums(device(), DType::float32,
+                              {c.splits, c.out.rows, round_up(c.out.columns, kPartialSumColumns)},
+                              kPacked);
     GemmJob job{.a = upload(a_codes, kAligned),
                 .b = upload(b_codes, kAligned),
                 .out = out.view(),
@@ -150,14 +167,17 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
                 .row_scale = scale(a, c.row),
                 .column_scale = scale(b, c.column),
                 .accumulation = accumulation_,
-                .plan = plan};
+                .adds_to_out = c.adds_to_out,
+                .plan = plan,
+                .partial_sums = partial_sums.view()};
     Reals wanted = reference::product(a, b);
     if (c.bias) {
       const Array bias = random_.integers(*c.bias, {1, 1, c.out.columns}, 100);
       job.bias = upload(bias, c.bias_layout);
       wanted = reference::biased(std::move(wanted), reference::values(bias));
     }
-    if (std::cmp_less(plan.clusters, DenseTileOrder(c.out, plan).tickets())) {
+    if (c.adds_to_out) wanted = reference::added(before, std::move(wanted));
+    if (std::cmp_less(plan.clusters, DenseTileOrder(c.out, c.k, plan).tickets())) {
       const Array zero(DType::float32, {1, 1, 1});
       job.tile_counter = static_cast<std::uint32_t*>(upload(zero, kPacked).data);
     }
@@ -179,7 +199,8 @@ std::string instance_name(const testing::TestParamInfo<Instance>& instance) {
 
 INSTANTIATE_TEST_SUITE_P(, Multiply,
                          testing::Combine(testing::Values(DeviceKind::cpu, DeviceKind::cuda),
-                                          testing::Values(64, 128, 256), testing::Values(1, 2)),
+                                          testing::Values(64, 128, 192, 256),
+                                          testing::Values(1, 2)),
                          instance_name);
 
 }  // namespace

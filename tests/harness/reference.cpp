@@ -132,6 +132,14 @@ Reals biased(Reals x, const Reals& bias) {
   return x;
 }
 
+Reals added(const Array& before, Reals x) {
+  for_each_index(x.shape, [&](Index index) {
+    const float rounded = decode(before.dtype, encode(before.dtype, static_cast<float>(x[index])));
+    x[index] = double{rounded} + before.value(index);
+  });
+  return x;
+}
+
 Reals sums(const Reals& x, Granularity granularity) {
   Reals totals(scale_shape(x.shape, granularity));
   for_each_index(x.shape, [&](Index index) { totals[group_of(index, granularity)] += x[index]; });

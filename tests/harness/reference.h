@@ -32,6 +32,8 @@ inline Reals values(const QuantizedArray& x) {
 Reals product(const Reals& a, const Reals& b);
 /// Adds the one row of `bias` to every row.
 Reals biased(Reals x, const Reals& bias);
+/// `x` is rounded to the dtype of `before` first.
+Reals added(const Array& before, Reals x);
 /// The sum of each group.
 Reals sums(const Reals& x, Granularity granularity);
 Reals times(Reals x, double factor);

@@ -13,12 +13,17 @@ void expect_valid_plan(Shape out, int k, int multiprocessors) {
   SCOPED_TRACE(testing::Message() << out.batches << " x " << out.rows << " x " << out.columns
                                   << " x " << k << " on " << multiprocessors);
   const GemmPlan plan = plan_gemm(out, k, multiprocessors);
-  ASSERT_TRUE(plan.tile_columns == 64 || plan.tile_columns == 128 || plan.tile_columns == 256);
+  ASSERT_TRUE(plan.tile_columns % 64 == 0 && plan.tile_columns >= 64 && plan.tile_columns <= 256);
   ASSERT_TRUE(plan.cluster_size == 1 || plan.cluster_size == 2);
   EXPECT_GE(plan.band_tiles, 1);
   EXPECT_GE(plan.clusters, 1);
   EXPECT_LE(plan.clusters * plan.cluster_size, multiprocessors);
-  EXPECT_LE(plan.clusters, static_cast<int>(DenseTileOrder(out, plan).tickets()));
+  const DenseTileOrder order(out, k, plan);
+  EXPECT_LE(plan.clusters, static_cast<int>(order.tickets()));
+  if (plan.splits == 1) return;
+  EXPECT_EQ(out.batches, 1);
+  EXPECT_EQ(plan.clusters, static_cast<int>(order.tickets()));
+  EXPECT_GT(order.steps({plan.splits - 1, 0, 0}), 0);
 }
 
 TEST(GemmPlan, IsValidForAnyShapeAndGpu) {
@@ -37,13 +42,23 @@ TEST(GemmPlan, IsValidForAnyShapeAndGpu) {
 TEST(GemmPlan, FillsTheGpuWithWideTilesForALargeProduct) {
   for (const Shape out : {Shape{1, 8192, 8192}, Shape{1, 16384, 14336}, Shape{1, 16384, 4096}}) {
     const GemmPlan plan = plan_gemm(out, 4096, kH100);
-    EXPECT_EQ(plan.tile_columns, 256) << out.rows << " x " << out.columns;
+    EXPECT_GE(plan.tile_columns, 192) << out.rows << " x " << out.columns;
     EXPECT_EQ(plan.clusters * plan.cluster_size, kH100) << out.rows << " x " << out.columns;
   }
 }
 
 TEST(GemmPlan, SpreadsASmallProductWithNarrowTiles) {
-  EXPECT_EQ(plan_gemm({1, 128, 1024}, 4096, kH100).tile_columns, 64);
+  EXPECT_EQ(plan_gemm({1, 128, 1024}, 1024, kH100).tile_columns, 64);
+}
+
+TEST(GemmPlan, SplitsALongSumOnlyForASmallOutput) {
+  EXPECT_GT(plan_gemm({1, 512, 512}, 32768, kH100).splits, 4);
+  EXPECT_EQ(plan_gemm({1, 2048, 2048}, 32768, kH100).splits, 1);
+  EXPECT_EQ(plan_gemm({1, 512, 512}, 512, kH100).splits, 1);
+}
+
+TEST(GemmPlan, ChoosesAWidthThatFillsItsLastWave) {
+  EXPECT_EQ(plan_gemm({1, 11 * 128, 12 * 192}, 4096, kH100).tile_columns, 192);
 }
 
 TEST(GemmPlan, HasNoClusterForOneRowOfTiles) {

@@ -10,7 +10,7 @@ namespace octavo::test {
 namespace {
 
 testing::AssertionResult visits_each_tile_once(Shape out, const GemmPlan& plan) {
-  const DenseTileOrder order(out, plan);
+  const DenseTileOrder order(out, 1, plan);
   std::set<std::tuple<int, int, int>> visited;
   for (std::uint32_t ticket = 0; ticket < order.tickets(); ++ticket) {
     for (int rank = 0; rank < plan.cluster_size; ++rank) {
@@ -44,7 +44,7 @@ void expect_each_tile_once(const GemmPlan& plan) {
 }
 
 TEST(DenseTileOrder, VisitsEachTileOnce) {
-  for (const int tile_columns : {64, 128, 256}) {
+  for (const int tile_columns : {64, 128, 192, 256}) {
     for (const int cluster_size : {1, 2}) {
       for (const int band_tiles : {1, 2, 3, 8, 32}) {
         expect_each_tile_once({tile_columns, cluster_size, band_tiles});
@@ -54,7 +54,7 @@ TEST(DenseTileOrder, VisitsEachTileOnce) {
 }
 
 TEST(DenseTileOrder, StacksAClustersTilesSoThatTheyShareB) {
-  const DenseTileOrder order({2, 700, 900}, {128, 2, 3});
+  const DenseTileOrder order({2, 700, 900}, 1, {128, 2, 3});
   for (std::uint32_t ticket = 0; ticket < order.tickets(); ++ticket) {
     const TileOrigin upper = order.origin(ticket, 0);
     const TileOrigin lower = order.origin(ticket, 1);
@@ -65,7 +65,7 @@ TEST(DenseTileOrder, StacksAClustersTilesSoThatTheyShareB) {
 
 TEST(DenseTileOrder, StartsEachBandOnTheRowWhereTheLastEnded) {
   constexpr int kTicketsInBand = 5 * 2;
-  const DenseTileOrder order({1, 5 * 128, 7 * 64}, {64, 1, 2});
+  const DenseTileOrder order({1, 5 * 128, 7 * 64}, 1, {64, 1, 2});
   for (int band = 1; band < 4; ++band) {
     const TileOrigin first = order.origin(band * kTicketsInBand, 0);
     EXPECT_EQ(first.row, order.origin(band * kTicketsInBand - 1, 0).row);
@@ -73,8 +73,22 @@ TEST(DenseTileOrder, StartsEachBandOnTheRowWhereTheLastEnded) {
   }
 }
 
+TEST(DenseTileOrder, GivesEachStepToOneSplit) {
+  const DenseTileOrder order({1, 128, 64}, 10 * kGemmStepLength + 1,
+                             {.tile_columns = 64, .splits = 3});
+  ASSERT_EQ(order.tickets(), 3);
+  int next_step = 0;
+  for (std::uint32_t ticket = 0; ticket < order.tickets(); ++ticket) {
+    const TileOrigin tile = order.origin(ticket, 0);
+    EXPECT_EQ(order.operands(tile).batch, 0);
+    EXPECT_EQ(order.operands(tile).step, next_step);
+    next_step += order.steps(tile);
+  }
+  EXPECT_EQ(next_step, 11);
+}
+
 TEST(DenseTileOrder, ReachesTheEndOfAHugeOutput) {
-  const DenseTileOrder order({1, 1 << 20, 1 << 20}, {256, 1, 1 << 12});
+  const DenseTileOrder order({1, 1 << 20, 1 << 20}, 1, {256, 1, 1 << 12});
   const TileOrigin last = order.origin(order.tickets() - 1, 0);
   EXPECT_EQ(last.row, (1 << 20) - kGemmTileRows);
   EXPECT_EQ(last.column, (1 << 20) - 256);

@@ -3,8 +3,8 @@
 
 #include <cuda.h>
 
-#include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "cuda/gemm/ring.cuh"
 #include "cuda/ptx/warp.cuh"
@@ -33,6 +33,7 @@ static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 504,
               "the consumers would wait for ever for their registers");
 
 inline constexpr int kMaxSharedBytes = 232448;
+inline constexpr int kSmallBuffersBytes = 12 * 1024;
 static_assert(kGemmStepLength == kSwizzleRowBytes, "a step is one swizzled row of each operand");
 
 template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode>
@@ -45,14 +46,22 @@ struct Config {
 
   static constexpr int kABytes = kGemmTileRows * kGemmStepLength;
   static constexpr int kBBytes = TileColumns * kGemmStepLength;
-  /// A consumer warp has room for its rows of a whole 16-bit tile, in slices of 128 bytes.
+  /// There is room for a whole 16-bit tile on its way out, in slices whose rows have 128 bytes.
   static constexpr int kOutputSlices = TileColumns * 2 / kSwizzleRowBytes;
-  /// As many as fit beside that.
-  static constexpr int kStages = TileColumns == 256 ? 3 : TileColumns == 128 ? 5 : 8;
+  static constexpr int kSliceBytes = kGemmTileRows * kSwizzleRowBytes;
+  /// As many as fit beside that and the scales.
+  static constexpr int kStages =
+      (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) / (kABytes + kBBytes);
 
-  /// Promotion takes a second set of sums, and there are registers for 128 columns of those.
-  static constexpr int kPieceColumns = std::min(TileColumns, kTileLength);
-  static constexpr int kPieces = TileColumns / kPieceColumns;
+  /// Promotion takes a second set of sums. The widest tile has registers for only half of that.
+  static constexpr int kPieces = TileColumns == 256 ? 2 : 1;
+  static constexpr int kPieceColumns = TileColumns / kPieces;
+  /// So many neighbouring columns lie in one block of b's scales, wherever the tile starts.
+  static constexpr int kScaleColumns = std::gcd(TileColumns, kTileLength);
+  static constexpr int kColumnScales = TileColumns / kScaleColumns;
+
+  /// A consumer thread's share of the tile, in the layout of `wgmma`.
+  using Totals = float[TileColumns / 2];
 };
 
 /// A block's share of the output, and how many steps along K it takes.
@@ -68,9 +77,9 @@ struct Parameters {
   CUtensorMap a_map;
   CUtensorMap b_map;
   CUtensorMap out_map;
-  GemmJob job;
+  GemmJob job;  ///< with a split K, its `out` is the partial sums
   DenseTileOrder order;
-  int steps;
+  bool has_terms;  ///< a row scale, a column scale or a bias
   bool stores_by_tma;
 };
 
@@ -79,10 +88,13 @@ struct SharedMemory {
   static constexpr int kStages = Config::kStages;
   static constexpr int kTileSlots = 2;
   static constexpr int kScaleSlots = 2;
+  static constexpr int kHandoverThreads = kConsumerThreads + kWarpThreads;
+  using ScaleRing = WideRing<kScaleSlots, 1, kHandoverThreads>;
+  using OutputRing = WideRing<1, ScaleRing::kNextNumber, kHandoverThreads>;
 
-  struct StepScales {
-    float rows[Config::kHasStepScales ? kGemmTileRows : 1];
-    float pieces[Config::kPieces];
+  struct alignas(16) StepScales {
+    float columns[4];
+    float rows[Config::kHasStepScales ? kGemmTileRows : 1];  ///< in the order of `paired_row`
   };
 
   struct ColumnTerms {
@@ -93,17 +105,21 @@ struct SharedMemory {
   // Swizzled boxes come first, because their sizes keep the alignment.
   std::uint8_t a[kStages][Config::kABytes];
   std::uint8_t b[kStages][Config::kBBytes];
-  std::uint8_t slices[kConsumerWarps][Config::kOutputSlices][kWarpRows * kSwizzleRowBytes];
+  std::uint8_t slices[Config::kOutputSlices][Config::kSliceBytes];
 
   alignas(16) ColumnTerms column_terms[Config::kTileColumns];
-  float row_scales[kGemmTileRows];
+  float row_scales[kGemmTileRows];  ///< in the order of `paired_row`
   Tile tiles[kTileSlots];
   StepScales step_scales[kScaleSlots][kScaleSteps];
 
-  Ring<kStages> stage_ring;      ///< guards a and b
-  Ring<kScaleSlots> scale_ring;  ///< guards step_scales
-  Ring<1> terms_ring;            ///< guards column_terms and row_scales
-  Ring<kTileSlots> tile_ring;    ///< guards tiles
+  Ring<kStages> stage_ring;    ///< guards a and b
+  Ring<kTileSlots> tile_ring;  ///< guards tiles
+  ScaleRing scale_ring;        ///< guards step_scales
+  /// Full when the terms have come and the slices have left. Released with new slices.
+  OutputRing output_ring;
 };
+
+/// A consumer thread has two rows, eight apart. This puts them side by side, for one load.
+constexpr int paired_row(int row) { return row / 16 * 16 + row % 8 * 2 + row / 8 % 2; }
 
 }  // namespace octavo::cuda::gemm

@@ -3,9 +3,10 @@
 //   scheduler       --tile_ring-->   every other warp of the cluster
 //   operand loader  --stage_ring-->  main loop, in two consumer warpgroups
 //   scale loader    --scale_ring-->  main loop
-//   terms loader    --terms_ring-->  epilogue, in the same warps
+//   courier        <--output_ring--> epilogue, in the same warps
 #pragma once
 
+#include "cuda/gemm/courier.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/loaders.cuh"
 #include "cuda/gemm/main_loop.cuh"
@@ -14,7 +15,7 @@
 
 namespace octavo::cuda::gemm {
 
-enum ProducerRole : std::uint8_t { kOperandLoader, kScaleLoader, kTermsLoader, kScheduler };
+enum ProducerRole : std::uint8_t { kOperandLoader, kScaleLoader, kCourier, kScheduler };
 
 template <typename Config>
 __device__ void set_up(const Parameters& parameters, SharedMemory<Config>& shared) {
@@ -23,11 +24,11 @@ __device__ void set_up(const Parameters& parameters, SharedMemory<Config>& share
     constexpr int kScaleLoaders = Config::kHasStepScales ? 1 : 0;
     shared.tile_ring.init(1, (kConsumerWarps + 2 + kScaleLoaders) * blocks);
     shared.stage_ring.init(1, kConsumerWarps * blocks);
-    shared.scale_ring.init(kWarpThreads, kConsumerThreads);
-    shared.terms_ring.init(2 * kWarpThreads, kConsumerThreads);
+    shared.scale_ring.init(kWarpThreads);
+    shared.output_ring.init(2 * kWarpThreads);
     ptx::publish_barriers();
   } else if (threadIdx.x == kWarpThreads) {
-    if (parameters.steps > 0) {
+    if (parameters.job.a.shape.columns > 0) {
       ptx::prefetch(parameters.a_map);
       ptx::prefetch(parameters.b_map);
     }
@@ -43,8 +44,8 @@ __device__ void produce(const Parameters& parameters, SharedMemory<Config>& shar
     load_operands(parameters, shared);
   } else if (role == kScaleLoader) {
     if constexpr (Config::kHasStepScales) load_step_scales(parameters, shared);
-  } else if (role == kTermsLoader) {
-    load_epilogue_terms(parameters, shared);
+  } else if (role == kCourier) {
+    Courier<Config>(parameters, shared).run();
   } else {
     hand_out_tiles(parameters, shared);
   }
@@ -55,11 +56,10 @@ __device__ void consume(const Parameters& parameters, SharedMemory<Config>& shar
   MainLoop<Config> main_loop(shared, warp, parameters.job.plan.cluster_size);
   Epilogue<Config> epilogue(parameters, shared, warp);
   for_each_tile(shared, [&](const Tile& tile) {
-    float totals[Config::kTileColumns / 2];
+    typename Config::Totals totals;
     main_loop.run(tile.steps, totals);
-    epilogue.run(tile.origin, totals);
+    epilogue.run(totals);
   });
-  Epilogue<Config>::wait_for_slices();
 }
 
 template <typename Config>

@@ -8,15 +8,18 @@ namespace octavo::cuda::gemm {
 template <typename Config>
 class MainLoop {
  public:
-  /// In the layout of `wgmma`.
-  using Totals = float[Config::kTileColumns / 2];
+  using Totals = Config::Totals;
 
   __device__ MainLoop(SharedMemory<Config>& shared, int consumer_warp, int cluster_size)
       : shared_(shared),
         a_(&shared.a[0][consumer_warp / kWarpgroupWarps * ptx::kWgmmaRows * kGemmStepLength]),
         b_(shared.b[0]),
-        warp_row_(consumer_warp * kWarpRows),
-        cluster_size_(cluster_size) {}
+        row_pair_(consumer_warp * kWarpRows + paired_row(ptx::lane() / 4)),
+        cluster_size_(cluster_size) {
+    if constexpr (Config::kHasStepScales) {
+      for (ScalePosition at; at.lap_parity == 0; at.advance()) shared.scale_ring.release(at);
+    }
+  }
 
   __device__ void run(int steps, Totals& totals) {
 #pragma unroll
@@ -35,23 +38,38 @@ class MainLoop {
   }
 
  private:
-  using Position = typename Ring<Config::kStages>::Position;
+  using Position = RingPosition<Config::kStages>;
+  using ScalePosition = SharedMemory<Config>::ScaleRing::Position;
   static constexpr int kPieceSums = Config::kPieceColumns / 2;
+
+  struct Scales {
+    float2 rows;
+    float columns[Config::kColumnScales];
+  };
 
   /// Starts the current stage's product with the columns from `first_column` on.
   template <int Count>
   __device__ void start_product(float (&sums)[Count], int first_column, bool accumulate) const {
-    const ptx::MatrixDescriptor a = a_.moved(Config::kABytes, at_.slot);
-    const ptx::MatrixDescriptor b =
-        b_.moved(Config::kBBytes, at_.slot).moved(kGemmStepLength, first_column);
+    const ptx::MatrixDescriptor b = b_.moved(kGemmStepLength, first_column);
     ptx::pin(sums);
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kGemmStepLength; k += ptx::kWgmmaDepth) {
-      ptx::wgmma<typename Config::A, typename Config::B>(sums, a.moved(k), b.moved(k),
+      ptx::wgmma<typename Config::A, typename Config::B>(sums, a_.moved(k), b.moved(k),
                                                          accumulate || k > 0);
     }
     ptx::wgmma_commit();
+  }
+
+  /// Returns the stage that it leaves. The descriptors move on here, while the tensor cores work:
+  /// worked out from the slot, they would delay each step's first `wgmma`.
+  __device__ Position next_stage() {
+    const Position left = at_;
+    at_.advance();
+    const int stages = at_.slot == 0 ? 1 - Config::kStages : 1;
+    a_ = a_.moved(Config::kABytes, stages);
+    b_ = b_.moved(Config::kBBytes, stages);
+    return left;
   }
 
   /// Only the tensor cores read a stage, so one lane speaks for the warp, to each block that fills
@@ -68,8 +86,7 @@ class MainLoop {
       start_product(totals, 0, true);
       ptx::wgmma_wait<1>();
       if (step > 0) release(in_flight);
-      in_flight = at_;
-      at_.advance();
+      in_flight = next_stage();
     }
     ptx::wgmma_wait<0>();
     ptx::pin(totals);
@@ -80,45 +97,55 @@ class MainLoop {
   /// warpgroup has the tensor cores, so the two fall into turns by themselves.
   __device__ void sum_with_promotion(int steps, Totals& totals) {
     float sums[kPieceSums];
+    Scales next = load_scales(0);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at_.advance()) {
+    for (int step = 0; step < steps; ++step) {
+      const Scales scales = next;
+      Position used;
       shared_.stage_ring.wait_until_full(at_);
 #pragma unroll
       for (int piece = 0; piece < Config::kPieces; ++piece) {
+        const bool is_last = piece == Config::kPieces - 1;
         start_product(sums, piece * Config::kPieceColumns, false);
-        const float2 scales = step_scales(step, piece);
+        if (is_last) {
+          used = next_stage();
+          // A step ahead, and kept behind the last wgmma, so that nothing waits for these loads.
+          __syncwarp();
+          next = load_scales((step + 1) % kScaleSteps);
+        }
         ptx::wgmma_wait<0>();
         ptx::pin(sums);
-        if (piece == Config::kPieces - 1) release(at_);
+        if (is_last) release(used);
 #pragma unroll
         for (int i = 0; i < kPieceSums; ++i) {
-          float& total = totals[piece * kPieceSums + i];
-          total = fmaf(sums[i], i / 2 % 2 == 0 ? scales.x : scales.y, total);
+          const int total = piece * kPieceSums + i;
+          const float scale = (i / 2 % 2 == 0 ? scales.rows.x : scales.rows.y) *
+                              scales.columns[2 * total / Config::kScaleColumns];
+          totals[total] = fmaf(sums[i], scale, totals[total]);
         }
       }
     }
   }
 
-  /// For the thread's two rows.
-  __device__ float2 step_scales(int step, int piece) const {
-    if constexpr (Config::kHasStepScales) {
-      // Keeps these loads behind the last wgmma. Among them, their latency would idle the cores.
-      __syncwarp();
-      const auto& scales = shared_.step_scales[scales_at_.slot][step];
-      const int row = warp_row_ + ptx::lane() / 4;
-      return {scales.rows[row] * scales.pieces[piece], scales.rows[row + 8] * scales.pieces[piece]};
-    } else {
-      return {1.0F, 1.0F};
+  __device__ Scales load_scales(int step) const {
+    const auto& stored = shared_.step_scales[scales_at_.slot][step];
+    Scales scales;
+    scales.rows = Config::kHasStepScales ? *reinterpret_cast<const float2*>(&stored.rows[row_pair_])
+                                         : float2{1.0F, 1.0F};
+#pragma unroll
+    for (int i = 0; i < Config::kColumnScales; ++i) {
+      scales.columns[i] = Config::kHasStepScales ? stored.columns[i] : 1.0F;
     }
+    return scales;
   }
 
   SharedMemory<Config>& shared_;
   ptx::MatrixDescriptor a_;
   ptx::MatrixDescriptor b_;
-  int warp_row_;
+  int row_pair_;
   int cluster_size_;
   Position at_;
-  typename Ring<SharedMemory<Config>::kScaleSlots>::Position scales_at_;
+  ScalePosition scales_at_;
 };
 
 }  // namespace octavo::cuda::gemm

@@ -1,5 +1,6 @@
 // The table of the GEMM's instances, and the launch of the one that a job asks for.
 #include "cuda/gemm/kernel.cuh"
+#include "cuda/gemm/sum_splits.h"
 #include "cuda/jobs.h"
 #include "cuda/runtime/tensor_map.h"
 
@@ -31,10 +32,11 @@ Instance instance_for_formats(const GemmJob& job) {
   return instance_for_accumulation<TileColumns, E4M3, E4M3>(job);
 }
 
-/// Three widths, three pairs of formats and three accumulations. The cluster's size and the
+/// Four widths, three pairs of formats and three accumulations. The cluster's size and the
 /// output's type are run-time choices, because neither touches the inner loop's registers.
 Instance instance_for(const GemmJob& job) {
   if (job.plan.tile_columns == 256) return instance_for_formats<256>(job);
+  if (job.plan.tile_columns == 192) return instance_for_formats<192>(job);
   if (job.plan.tile_columns == 128) return instance_for_formats<128>(job);
   return instance_for_formats<64>(job);
 }
@@ -45,20 +47,18 @@ bool can_store_by_tma(const View& out) {
          out.shape.columns * element_bytes(out.dtype) % kRowAlignmentBytes == 0;
 }
 
-}  // namespace
-
-void multiply(const GemmJob& job, cudaStream_t stream) {
+void launch_tiles(const GemmJob& job, const DenseTileOrder& order, cudaStream_t stream) {
   const GemmPlan& plan = job.plan;
   gemm::Parameters parameters{};
   parameters.job = job;
-  parameters.order = DenseTileOrder(job.out.shape, plan);
-  parameters.steps = static_cast<int>(ceil_div(job.a.shape.columns, kGemmStepLength));
+  parameters.order = order;
+  parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr;
   parameters.stores_by_tma = can_store_by_tma(job.out);
-  if (parameters.steps > 0) {
+  if (job.a.shape.columns > 0) {
     parameters.a_map = make_tensor_map(job.a, kGemmTileRows);
     parameters.b_map = make_tensor_map(job.b, plan.tile_columns / plan.cluster_size);
   }
-  if (parameters.stores_by_tma) parameters.out_map = make_tensor_map(job.out, gemm::kWarpRows);
+  if (parameters.stores_by_tma) parameters.out_map = make_tensor_map(job.out, kGemmTileRows);
 
   const Instance instance = instance_for(job);
   launch(instance.kernel,
@@ -67,6 +67,18 @@ void multiply(const GemmJob& job, cudaStream_t stream) {
           .shared_bytes = instance.shared_bytes,
           .cluster_size = plan.cluster_size},
          stream, parameters);
+}
+
+}  // namespace
+
+void multiply(const GemmJob& job, cudaStream_t stream) {
+  const DenseTileOrder order(job.out.shape, job.a.shape.columns, job.plan);
+  if (job.plan.splits == 1) return launch_tiles(job, order, stream);
+  GemmJob in_parts = job;
+  in_parts.out = job.partial_sums;
+  in_parts.adds_to_out = false;
+  launch_tiles(in_parts, order, stream);
+  sum_splits(job, stream);
 }
 
 }  // namespace octavo::cuda

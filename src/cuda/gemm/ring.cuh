@@ -7,20 +7,24 @@
 
 namespace octavo::cuda::gemm {
 
+/// Each warp keeps its own, from tile to tile.
+template <int Slots>
+struct RingPosition {
+  std::uint32_t slot = 0;
+  std::uint32_t lap_parity = 0;
+
+  __device__ void advance() {
+    if (++slot == Slots) {
+      slot = 0;
+      lap_parity ^= 1;
+    }
+  }
+};
+
+/// For slots that one thread of each reading warp answers for.
 template <int Slots>
 struct Ring {
-  /// Each warp keeps its own, from tile to tile.
-  struct Position {
-    std::uint32_t slot = 0;
-    std::uint32_t lap_parity = 0;
-
-    __device__ void advance() {
-      if (++slot == Slots) {
-        slot = 0;
-        lap_parity ^= 1;
-      }
-    }
-  };
+  using Position = RingPosition<Slots>;
 
   ptx::Barrier full[Slots];
   ptx::Barrier empty[Slots];
@@ -36,10 +40,27 @@ struct Ring {
   __device__ void wait_until_empty(Position at) { empty[at.slot].wait(at.lap_parity ^ 1); }
   __device__ void wait_until_full(Position at) { full[at.slot].wait(at.lap_parity); }
 
-  /// A thread releases only its own reads, so each thread that has read a slot arrives itself.
-  __device__ void release(Position at) { empty[at.slot].arrive(); }
-  /// The same, to the block of the cluster that fills the slot.
+  /// To the block of the cluster that fills the slot.
   __device__ void release_to(Position at, int rank) { empty[at.slot].arrive_in(rank); }
+};
+
+/// For slots that hundreds of threads use. They release them at numbered barriers, which take a
+/// warp at a time and leave shared memory to the tensor cores. `Threads` counts the filling warp.
+template <int Slots, int FirstNumber, int Threads>
+struct WideRing {
+  using Position = RingPosition<Slots>;
+  static constexpr int kNextNumber = FirstNumber + Slots;
+
+  ptx::Barrier full[Slots];
+
+  __device__ void init(int arrivals_to_fill) {
+    for (ptx::Barrier& barrier : full) barrier.init(arrivals_to_fill);
+  }
+
+  /// Waits for a release, even on the first lap.
+  __device__ void wait_until_released(Position at) { ptx::wait_at(FirstNumber + at.slot, Threads); }
+  __device__ void wait_until_full(Position at) { full[at.slot].wait(at.lap_parity); }
+  __device__ void release(Position at) { ptx::arrive_at(FirstNumber + at.slot, Threads); }
 };
 
 }  // namespace octavo::cuda::gemm

@@ -19,8 +19,9 @@ __device__ void hand_out_tiles(const Parameters& parameters, SharedMemory<Config
     const std::uint32_t ticket = counter != nullptr ? atomicAdd(counter, 1) : own_ticket;
     own_ticket = tickets;
     const auto tile_for = [&](std::uint32_t rank) {
-      return ticket < tickets ? Tile{parameters.order.origin(ticket, rank), parameters.steps}
-                              : Tile::none();
+      if (ticket >= tickets) return Tile::none();
+      const TileOrigin origin = parameters.order.origin(ticket, rank);
+      return Tile{origin, parameters.order.steps(origin)};
     };
 
     ptx::Barrier& full = shared.tile_ring.full[at.slot];

@@ -73,6 +73,16 @@ class Barrier {
   std::uint64_t state_;
 };
 
+/// One of the block's 15 numbered barriers, for `threads` in whole warps. It ends when that many
+/// have arrived or waited.
+__device__ inline void arrive_at(std::uint32_t number, std::uint32_t threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+__device__ inline void wait_at(std::uint32_t number, std::uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 /// Shows initialised barriers to TMA and to the cluster. A barrier over all threads must follow.
 __device__ inline void publish_barriers() {
   ::cuda::ptx::fence_mbarrier_init(::cuda::ptx::sem_release, ::cuda::ptx::scope_cluster);

@@ -8,6 +8,7 @@
 
 #include "cuda/ptx/address.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "numerics/formats.h"
 
 namespace octavo::cuda::ptx {
 
@@ -44,6 +45,25 @@ __device__ inline void store_box(const CUtensorMap& map, BoxOrigin at, const voi
                                     coordinates, from);
 }
 
+/// The same, but adds to what is there, in the map's element type.
+__device__ inline void add_box(const CUtensorMap& map, BoxOrigin at, const void* from) {
+  const int coordinates[] = {at.column, at.row, at.batch};
+  ::cuda::ptx::cp_reduce_async_bulk_tensor(::cuda::ptx::space_global, ::cuda::ptx::space_shared,
+                                           ::cuda::ptx::op_add, &map, coordinates, from);
+}
+
+/// The same for one element from a register.
+template <typename T>
+__device__ inline void add_to(T* to, T value) {
+  if constexpr (std::is_same_v<T, float>) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    asm volatile("red.global.add.noftz.f16 [%0], %1;" ::"l"(to), "h"(value.bits) : "memory");
+  } else {
+    asm volatile("red.global.add.noftz.bf16 [%0], %1;" ::"l"(to), "h"(value.bits) : "memory");
+  }
+}
+
 __device__ inline void commit_stores() { ::cuda::ptx::cp_async_bulk_commit_group(); }
 
 /// Returns when the stores that this thread has committed have read their shared memory.
@@ -51,7 +71,7 @@ __device__ inline void wait_for_stores_to_read() {
   ::cuda::ptx::cp_async_bulk_wait_group_read(::cuda::ptx::n32_t<0>{});
 }
 
-/// Shows this thread's ordinary writes to shared memory to TMA.
+/// Shows TMA the ordinary writes to shared memory that this thread has made, or has waited for.
 __device__ inline void fence_for_tma() {
   ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared);
 }

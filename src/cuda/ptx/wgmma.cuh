@@ -69,17 +69,20 @@ __device__ inline void wgmma_wait() {
   "%35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
   "%63, %64, %65, %66"
-#define OCTAVO_NAMES_128 OCTAVO_NAMES_64 ", " \
+#define OCTAVO_NAMES_96 OCTAVO_NAMES_64 ", " \
   "%67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
   "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, " \
-  "%95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, " \
-  "%109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
-  "%123, %124, %125, %126, %127, %128, %129, %130"
+  "%95, %96, %97, %98"
+#define OCTAVO_NAMES_128 OCTAVO_NAMES_96 ", " \
+  "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, " \
+  "%127, %128, %129, %130"
 #define OCTAVO_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define OCTAVO_SUMS_16(i) \
   OCTAVO_SUMS_4(i), OCTAVO_SUMS_4((i) + 4), OCTAVO_SUMS_4((i) + 8), OCTAVO_SUMS_4((i) + 12)
 #define OCTAVO_SUMS_32(i) OCTAVO_SUMS_16(i), OCTAVO_SUMS_16((i) + 16)
 #define OCTAVO_SUMS_64(i) OCTAVO_SUMS_32(i), OCTAVO_SUMS_32((i) + 32)
+#define OCTAVO_SUMS_96(i) OCTAVO_SUMS_64(i), OCTAVO_SUMS_32((i) + 64)
 #define OCTAVO_SUMS_128(i) OCTAVO_SUMS_64(i), OCTAVO_SUMS_64((i) + 64)
 
 #define OCTAVO_WGMMA(columns, count, types)                                   \
@@ -109,6 +112,8 @@ __device__ inline void wgmma(float (&sums)[Count], MatrixDescriptor a, MatrixDes
     OCTAVO_WGMMA_TYPES(64, 32)
   } else if constexpr (Count == 64) {
     OCTAVO_WGMMA_TYPES(128, 64)
+  } else if constexpr (Count == 96) {
+    OCTAVO_WGMMA_TYPES(192, 96)
   } else {
     static_assert(Count == 128);
     OCTAVO_WGMMA_TYPES(256, 128)

@@ -9,10 +9,11 @@
 namespace octavo::cuda {
 namespace {
 
-/// TMA only moves elements, so their size is all that it has to know.
-CUtensorMapDataType type_of_size(int bytes) {
-  if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+/// Codes are only moved, so they pass for bytes.
+CUtensorMapDataType type_of(DType dtype) {
+  if (dtype == DType::float32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  if (dtype == DType::float16) return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+  return is_fp8(dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
 }
 
 }  // namespace
@@ -32,7 +33,7 @@ CUtensorMap make_tensor_map(const View& view, int box_rows) {
                                       static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> every_element{1, 1, 1};
   CUtensorMap map{};
-  check(driver().encode_tensor_map(&map, type_of_size(bytes), lengths.size(), view.data,
+  check(driver().encode_tensor_map(&map, type_of(view.dtype), lengths.size(), view.data,
                                    lengths.data(), strides.data(), box.data(), every_element.data(),
                                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
