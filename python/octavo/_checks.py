@@ -1,10 +1,12 @@
 """Checks of what has to be right before outputs can be allocated. The core checks the rest."""
 
+from collections.abc import Sequence
+
 import torch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def one_of(choices: tuple[object, ...]) -> str:
@@ -28,7 +30,7 @@ def check_tensor(
     if not isinstance(tensor, torch.Tensor):
         kind = type(tensor).__name__
         raise TypeError(f"octavo.{operation}: {name} is a {kind}, but must be a tensor")
-    if type(tensor) not in _PLAIN_TYPES and _is_wrapper(type(tensor)):
+    if type(tensor) not in PLAIN_TYPES and _is_wrapper(type(tensor)):
         raise TypeError(
             f"octavo.{operation}: {name} is a {type(tensor).__name__}, but must be a plain tensor; "
             "unwrap it (a DTensor has .to_local() and .full_tensor()), or leave this layer "
@@ -55,3 +57,16 @@ def check_bias(operation: str, bias: torch.Tensor | None, columns: int) -> None:
         raise ValueError(
             f"octavo.{operation}: bias has the shape {list(bias.shape)}, but must be [{columns}]"
         )
+
+
+def check_layer(
+    operation: str, x_shape: Sequence[int], weight: torch.Tensor, bias: torch.Tensor | None
+) -> None:
+    check_tensor(operation, "weight", weight, FLOAT_DTYPES)
+    shape = weight.shape
+    if len(x_shape) == 0 or len(shape) != 2 or x_shape[-1] != shape[1]:
+        raise ValueError(
+            f"octavo.{operation}: x is {list(x_shape)} and weight is {list(shape)}, but they "
+            "must be [..., in_features] and [out_features, in_features]"
+        )
+    check_bias(operation, bias, shape[0])

@@ -1,5 +1,6 @@
 import enum
 from types import ModuleType
+from typing import TypeAlias
 
 from torch import Tensor
 
@@ -16,7 +17,29 @@ class Recipe(enum.Enum):
     tensorwise = 1
     blockwise = 2
 
+class Activation(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+
+FUSED_WIDTH_MULTIPLE: int
+MOST_NORM_FEATURES: int
+MOST_GATED_FEATURES: int
+
+_Maybe: TypeAlias = Tensor | None
+# weight, epsilon, weight_offset, inverse_rms
+_Norm: TypeAlias = tuple[Tensor, float, float, _Maybe]
+# x, x_codes, x_scale, norm
+_ForwardInput: TypeAlias = tuple[Tensor, _Maybe, _Maybe, _Norm | None]
+# weight, bias, y, weight_scale
+_ForwardLayer: TypeAlias = tuple[Tensor, _Maybe, Tensor, Tensor]
+# x_gradient, x_codes, x_scale, (norm, x, the gradient of the norm's weight)
+_BackwardInput: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, tuple[_Norm, Tensor, _Maybe] | None]
+# weight, weight_scale, weight_gradient, bias_gradient
+_BackwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
+
 def built_with_cuda() -> bool: ...
+def can_read(types: tuple[type, ...], tensors: list[object], /) -> bool: ...
 def quantize(
     host: ModuleType,
     x: Tensor,
@@ -51,28 +74,33 @@ def matmul(
     out: Tensor,
     fast_accumulation: bool,
 ) -> None: ...
-def linear_forward(
-    host: ModuleType,
-    recipe: Recipe,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    y: Tensor,
-    x_codes: Tensor | None,
-    x_scale: Tensor | None,
-    weight_scale: Tensor,
+def project_forward(
+    host: ModuleType, recipe: Recipe, input: _ForwardInput, layers: tuple[_ForwardLayer, ...], /
 ) -> None: ...
-def linear_backward(
+def project_backward(
     host: ModuleType,
     recipe: Recipe,
+    input: _BackwardInput,
+    layers: tuple[_BackwardLayer, ...],
+    gradients: tuple[Tensor, ...],
+    /,
+) -> None: ...
+def gated_mlp_forward(
+    host: ModuleType,
+    recipe: Recipe,
+    input: _ForwardInput,
+    layers: tuple[_ForwardLayer, ...],
+    product: tuple[Activation, _Maybe],  # and its scale
+    /,
+) -> None: ...
+def gated_mlp_backward(
+    host: ModuleType,
+    recipe: Recipe,
+    input: _BackwardInput,
+    layers: tuple[_BackwardLayer, ...],
+    product: tuple[Activation, _Maybe, _Maybe, _Maybe],  # and its scale, gate's and up's outputs
     gradient: Tensor,
-    weight: Tensor | None,
-    weight_scale: Tensor | None,
-    x_codes: Tensor | None,
-    x_scale: Tensor | None,
-    x_gradient: Tensor | None,
-    weight_gradient: Tensor | None,
-    bias_gradient: Tensor | None,
+    /,
 ) -> None: ...
 def cast_gradient(
     host: ModuleType,

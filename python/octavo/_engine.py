@@ -1,37 +1,78 @@
-"""Asks autograd's engine which gradients the running backward pass will use."""
+"""What an FP8 layer asks of autograd and autocast, and what it can't do for them."""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
-_task_that_wants_all = -1
+# A layer whose products each have more multiply-adds keeps a GPU busy for longer than the host.
+_MOST_BRIEF_WORK = 2**37
+_LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+_task_that_wants_leaves = -1
 
 
-def may_need_gradient(tensor: torch.Tensor) -> bool:
-    """An exported graph may be trained later, whatever the mode in which it was traced."""
-    return (tensor.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_exporting()
+def output_dtype(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
+    if kind is not None and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return x.dtype
 
 
-def unused_gradients(ctx: Any) -> list[int]:
+def entry_of(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply`, less the Python in it that only serves torch.func's transforms."""
+    return super(torch.autograd.Function, function).apply
+
+
+def refuse_function_transforms(operation: str) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            f"octavo.{operation}: it was called under a torch.func transform such as grad or vmap, "
+            "but an FP8 layer supports none; use torch.autograd, or leave this layer unconverted"
+        )
+
+
+def refuse_second_derivative(operation: str) -> None:
+    """once_differentiable would let a gradient penalty lose the layer's share in silence."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"octavo.{operation}: backward was called with create_graph=True, but an FP8 layer has "
+            "no second derivative; leave this layer unconverted"
+        )
+
+
+def may_need_gradient(tensor: Tensor) -> bool:
+    """An exported or traced graph may be trained later, whatever the mode in which it was made."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return torch.compiler.is_exporting() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def unused_gradients(ctx: Any, gradient: Tensor, in_features: int) -> list[int]:
     """The positions of tensor inputs whose gradients `grad` or `backward(inputs=...)` would drop.
 
-    It may miss some, which costs time and changes no result.
+    The engine answers for a leaf that `torch.autograd.grad` wants by raising, which takes as long
+    as a few launches. So once a layer has had all its gradients wanted in that way, the pass's
+    brief layers on a GPU take their leaves to be wanted too. That changes no result.
     """
-    global _task_that_wants_all
+    global _task_that_wants_leaves
     if torch.compiler.is_compiling():
         return []
     task = torch._C._current_graph_task_id()
-    if task == _task_that_wants_all:
-        return []
+    skips_leaves = (
+        task == _task_that_wants_leaves
+        and gradient.is_cuda
+        and gradient.numel() * in_features <= _MOST_BRIEF_WORK
+    )
     unused, raised = [], False
     for position, (node, _) in enumerate(ctx.next_functions):
+        if node is None or (skips_leaves and type(node) is _LEAF):
+            continue
         try:
-            if node is not None and not torch._C._will_engine_execute_node(node):
+            if not torch._C._will_engine_execute_node(node):
                 unused.append(position)
         except RuntimeError:
-            # The engine's answer for a leaf that torch.autograd.grad was asked for.
             raised = True
-    # Raising is slow, and a pass that wants all of one layer seldom wants less of the next.
     if raised and not unused:
-        _task_that_wants_all = task
+        _task_that_wants_leaves = task
     return unused

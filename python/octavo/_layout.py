@@ -28,3 +28,10 @@ def as_stack(x: Tensor) -> Tensor:
 def as_rows(x: Tensor) -> Tensor:
     """`x` with evenly spaced rows. Copies only if they aren't."""
     return x if x.dim() <= 2 or x.is_contiguous() else x.flatten(0, -2)
+
+
+def as_aligned_rows(x: Tensor) -> Tensor:
+    """For the fused kernels, whose widths keep contiguous rows aligned. Copies only if needed."""
+    if x.is_contiguous() and x.data_ptr() % _ROW_ALIGNMENT == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

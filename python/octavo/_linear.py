@@ -6,34 +6,47 @@ import torch
 from torch import Tensor
 
 from octavo import _linear_passes
-from octavo._checks import FLOAT_DTYPES, check_bias, check_tensor
-from octavo._engine import may_need_gradient, unused_gradients
-from octavo._recipe import check_recipe
+from octavo._checks import FLOAT_DTYPES, check_layer, check_tensor
+from octavo._engine import (
+    entry_of,
+    may_need_gradient,
+    output_dtype,
+    refuse_function_transforms,
+    refuse_second_derivative,
+    unused_gradients,
+)
+from octavo._operator import is_direct
+from octavo._recipe import RECIPES, check_recipe
+
+_NO_GRADIENTS = (None,) * 3
+_FOR_OPTIONS = (None,) * 4
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
-    x, weight, bias, ctx.recipe, _, _ = inputs
+    x, weight, bias, recipe = inputs[:4]
     _, x_codes, x_scale, weight_scale = output
     needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-    ctx.save_for_backward(
-        *((weight, weight_scale) if needs_x else (None, None)),
-        *((x_codes, x_scale) if needs_weight else (None, None)),
+    ctx.settings = (
+        recipe,
+        weight.shape[1],
+        x.dtype,
+        weight.dtype,
+        bias.dtype if needs_bias else None,
     )
-    ctx.dtypes = x.dtype, weight.dtype, bias.dtype if needs_bias else None
+    if not needs_x:
+        weight = weight_scale = None
+    if not needs_weight:
+        x_codes = x_scale = None
+    ctx.save_for_backward(weight, weight_scale, x_codes, x_scale)
 
 
 def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if gradient is None:
-        return (None,) * 6
-    # once_differentiable would let a gradient penalty lose this layer's share in silence.
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "octavo.linear: backward was called with create_graph=True, but an FP8 layer has "
-            "no second derivative; leave this layer unconverted"
-        )
+        return _NO_GRADIENTS + _FOR_OPTIONS
+    refuse_second_derivative("linear")
     weight, weight_scale, x_codes, x_scale = ctx.saved_tensors
-    x_dtype, weight_dtype, bias_dtype = ctx.dtypes
-    unused = unused_gradients(ctx)
+    recipe, in_features, x_dtype, weight_dtype, bias_dtype = ctx.settings
+    unused = unused_gradients(ctx, gradient, in_features)
     gradients = _linear_passes.backward(
         gradient,
         None if 0 in unused else weight,
@@ -43,9 +56,9 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
         None if 2 in unused else bias_dtype,
         weight_scale,
         x_scale,
-        ctx.recipe,
+        recipe,
     )
-    return *gradients, None, None, None
+    return gradients + _FOR_OPTIONS
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
@@ -64,18 +77,34 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _linear_passes.forward(*inputs)
+        """The last input is the function that runs the pass."""
+        output = inputs[-1](*inputs[:-1])
         _save(ctx, inputs, output)
-        return output[0]
+        y: Tensor = output[0]
+        return y
 
     backward = staticmethod(_backward)
 
 
-def _output_dtype(x: Tensor) -> torch.dtype:
-    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
-    if kind is not None and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return x.dtype
+_enter = entry_of(_Linear)
+
+
+def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str) -> bool:
+    """A quick way past the checks, for right arguments that the core can read as they lie."""
+    if not is_direct([x, weight] if bias is None else [x, weight, bias]):
+        return False
+    shape = weight.shape
+    return (
+        type(recipe) is str
+        and recipe in RECIPES
+        and x.dtype in FLOAT_DTYPES
+        and weight.dtype in FLOAT_DTYPES
+        and len(shape) == 2
+        and x.ndim > 0
+        and x.shape[-1] == shape[1]
+        and (bias is None or (bias.dtype in FLOAT_DTYPES and bias.shape == (shape[0],)))
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def linear(
@@ -91,22 +120,17 @@ def linear(
         bias: [out_features], in any of those.
         recipe: "rowwise", "tensorwise" or "blockwise".
     """
+    y: Tensor
+    if _is_usual(x, weight, bias, recipe):
+        options = recipe, output_dtype(x), may_need_gradient(weight)
+        y = _enter(x, weight, bias, *options, _linear_passes.run_forward)
+        return y
     check_recipe("linear", recipe)
     check_tensor("linear", "x", x, FLOAT_DTYPES)
-    check_tensor("linear", "weight", weight, FLOAT_DTYPES)
-    if x.dim() == 0 or weight.dim() != 2 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"octavo.linear: x is {list(x.shape)} and weight is {list(weight.shape)}, but they "
-            "must be [..., in_features] and [out_features, in_features]"
-        )
-    check_bias("linear", bias, weight.shape[0])
-    arguments = x, weight, bias, recipe, _output_dtype(x), may_need_gradient(weight)
+    check_layer("linear", x.shape, weight, bias)
+    arguments = x, weight, bias, recipe, output_dtype(x), may_need_gradient(weight)
     if torch.compiler.is_compiling():
         return _linear_passes.forward(*arguments)[0]
-    if torch._C._are_functorch_transforms_active():
-        raise RuntimeError(
-            "octavo.linear: it was called under a torch.func transform such as grad or vmap, but "
-            "an FP8 layer supports none; use torch.autograd, or leave this layer unconverted"
-        )
-    y: Tensor = _Linear.apply(*arguments)  # type: ignore[no-untyped-call]
+    refuse_function_transforms("linear")
+    y = _Linear.apply(*arguments, _linear_passes.forward)  # type: ignore[no-untyped-call]
     return y

@@ -24,20 +24,14 @@ def _forward_outputs(
 ) -> Outputs:
     *leading, in_features = x.shape
     tokens, out_features = math.prod(leading), weight.shape[0]
-    return (
-        x.new_empty(size=(*leading, out_features), dtype=dtype),
-        *(empty_saved_input(x, tokens, in_features, recipe) if saves_input else (None, None)),
-        empty_scale(x, out_features, in_features, recipe),
-    )
+    y = x.new_empty(size=(*leading, out_features), dtype=dtype)
+    x_codes = x_scale = None
+    if saves_input:
+        x_codes, x_scale = empty_saved_input(x, tokens, in_features, recipe)
+    return y, x_codes, x_scale, empty_scale(x, out_features, in_features, recipe)
 
 
-@operator(
-    "linear_forward(Tensor x, Tensor weight, Tensor? bias, str recipe, ScalarType dtype, "
-    "bool saves_input=True) -> (Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
-    _forward_outputs,
-    differentiable=True,
-)
-def forward(
+def run_forward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -46,8 +40,18 @@ def forward(
     saves_input: bool = True,
 ) -> Outputs:
     outputs = _forward_outputs(x, weight, bias, recipe, dtype, saves_input)
-    _core.linear_forward(_host, RECIPES[recipe], as_rows(x), weight, bias, *outputs)
+    y, x_codes, x_scale, weight_scale = outputs
+    layer = weight, bias, y, weight_scale
+    _core.project_forward(_host, RECIPES[recipe], (as_rows(x), x_codes, x_scale, None), (layer,))
     return outputs
+
+
+forward = operator(
+    "linear_forward(Tensor x, Tensor weight, Tensor? bias, str recipe, ScalarType dtype, "
+    "bool saves_input=True) -> (Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
+    _forward_outputs,
+    differentiable=True,
+)(run_forward)
 
 
 def _backward_outputs(
@@ -87,7 +91,12 @@ def backward(
 ) -> Gradients:
     """dX if `weight` is given, dW if `x_codes` is, and the bias's gradient if `bias_dtype` is."""
     outputs = _backward_outputs(gradient, weight, x_codes, x_dtype, weight_dtype, bias_dtype)
-    _core.linear_backward(
-        _host, RECIPES[recipe], as_rows(gradient), weight, weight_scale, x_codes, x_scale, *outputs
+    x_gradient, weight_gradient, bias_gradient = outputs
+    _core.project_backward(
+        _host,
+        RECIPES[recipe],
+        (x_gradient, x_codes, x_scale, None),
+        ((weight, weight_scale, weight_gradient, bias_gradient),),
+        (as_rows(gradient),),
     )
     return outputs

@@ -5,11 +5,13 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
+from octavo import _core
+from octavo._checks import PLAIN_TYPES
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _LIBRARY = torch.library.Library("octavo", "DEF")
-_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _OPTION_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype))
 
 
@@ -24,21 +26,13 @@ def _aligned(argument: Any) -> Any:
     return argument
 
 
-def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
-    """Whether something is tracing the call, or the core can't read a tensor as it lies."""
-    if torch.compiler.is_compiling():
-        return True
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    for argument in arguments:
-        kind = type(argument)
-        if kind in _OPTION_TYPES:
-            continue
-        if kind not in _PLAIN_TYPES or argument.is_neg() or argument._is_zerotensor():
-            return True
-        if not argument.is_cuda and (argument.is_meta or _is_misaligned(argument)):
-            return True
-    return False
+def is_direct(tensors: list[Any]) -> bool:
+    """Whether nothing traces the call, and these are tensors that the core can read as they lie."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    ) and _core.can_read(PLAIN_TYPES, tensors)
 
 
 def operator(
@@ -71,7 +65,8 @@ def operator(
         dispatched = getattr(torch.ops.octavo, name).default
 
         def call(*arguments: Any) -> Any:
-            return (dispatched if _needs_dispatcher(arguments) else function)(*arguments)
+            tensors = [argument for argument in arguments if type(argument) not in _OPTION_TYPES]
+            return (function if is_direct(tensors) else dispatched)(*arguments)
 
         return cast("Callable[Arguments, Result]", call)
 

@@ -1,6 +1,7 @@
 #include "bindings/tensors.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstdint>
 #include <string>
 
@@ -27,6 +28,10 @@ std::byte* address_of(const DLTensor& tensor) {
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
+bool is_empty(const DLTensor& tensor) {
+  return std::count(tensor.shape, tensor.shape + tensor.ndim, 0) > 0;
+}
+
 struct Axis {
   std::int64_t length = 1;
   std::int64_t stride = 0;
@@ -42,25 +47,64 @@ std::optional<Axis> merged_axis(const DLTensor& tensor, int begin, int end) {
     even = even && tensor.strides[dimension] == axis.length * axis.stride;
     axis.length *= tensor.shape[dimension];
   }
-  const bool empty = std::count(tensor.shape, tensor.shape + tensor.ndim, 0) > 0;
-  return even || empty ? std::optional(axis) : std::nullopt;
+  return even || is_empty(tensor) ? std::optional(axis) : std::nullopt;
+}
+
+/// Made once and never freed: looking an attribute up by a C string builds a new one each time.
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+/// Null if the type has none.
+const DLPackExchangeAPI* exchange_of(nb::handle type) {
+  static const nb::handle name = interned("__dlpack_c_exchange_api__");
+  const nb::object capsule = nb::getattr(type, name, nb::none());
+  if (capsule.is_none()) return nullptr;
+  const void* exchange = PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api");
+  if (exchange == nullptr) throw nb::python_error();
+  return static_cast<const DLPackExchangeAPI*>(exchange);
+}
+
+bool lies_in_memory(nb::handle tensor) {
+  const DLPackExchangeAPI* exchange = exchange_of(tensor.type());
+  if (exchange == nullptr || exchange->header.version.major != DLPACK_MAJOR_VERSION) return false;
+  DLTensor described{};
+  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();  // such as a sparse or a meta tensor
+    return false;
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(address_of(described));
+  const auto element_bytes = ceil_div<std::uintptr_t>(described.dtype.bits, CHAR_BIT);
+  // DLPack doesn't tell of a negation that is still to be applied.
+  static const nb::handle is_negated = interned("is_neg");
+  return (address != 0 || is_empty(described)) && address % element_bytes == 0 &&
+         tensor.attr(is_negated)().is(Py_False);
 }
 
 }  // namespace
 
-DLTensor Tensors::describe(std::string_view name, nb::handle tensor) {
-  const nb::object capsule = nb::getattr(tensor.type(), "__dlpack_c_exchange_api__", nb::none());
-  if (capsule.is_none()) {
+bool can_read(const nb::tuple& types, const nb::list& tensors) {
+  for (const nb::handle tensor : tensors) {
+    bool is_plain = false;
+    for (const nb::handle type : types) is_plain = is_plain || type.is(tensor.type());
+    if (!is_plain || !lies_in_memory(tensor)) return false;
+  }
+  return true;
+}
+
+void Tensors::find_exchange(std::string_view name, nb::handle tensor) {
+  exchange_ = exchange_of(tensor.type());
+  if (exchange_ == nullptr) {
     check_.fail<TypeError>(name, " is a ", nb::inst_name(tensor).c_str(), ", but must be a tensor");
   }
-  exchange_ = static_cast<const DLPackExchangeAPI*>(
-      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  DLTensor described{};
-  if (exchange_ == nullptr) throw nb::python_error();
   if (exchange_->header.version.major != DLPACK_MAJOR_VERSION) {
     check_.fail<TypeError>(name, " speaks DLPack ", exchange_->header.version.major,
                            ", but this build speaks DLPack ", DLPACK_MAJOR_VERSION);
   }
+  last_type_ = tensor.type();
+}
+
+DLTensor Tensors::describe(std::string_view name, nb::handle tensor) {
+  if (!last_type_.is(tensor.type())) find_exchange(name, tensor);
+  DLTensor described{};
   if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
     throw nb::python_error();
   }
@@ -133,7 +177,8 @@ codec::Payload Tensors::payload(std::string_view name, nb::handle tensor) {
 Context Tensors::make_context(nb::handle host) const {
   Context context;
   if (device_.device_type == kDLCPU) {
-    context.threads = nb::cast<int>(host.attr("threads")());
+    static const nb::handle threads = interned("threads");
+    context.threads = nb::cast<int>(host.attr(threads)());
     return context;
   }
   context.device = {DeviceKind::cuda, device_.device_id};
@@ -145,8 +190,9 @@ Context Tensors::make_context(nb::handle host) const {
 
 nb::object Tensors::attach_workspace(nb::handle host, std::size_t bytes, Context& context) {
   if (bytes == 0) return {};
+  static const nb::handle allocate = interned("workspace");
   // A framework's allocator may align less strictly.
-  nb::object workspace = host.attr("workspace")(first_, bytes + kWorkspaceAlignment);
+  nb::object workspace = host.attr(allocate)(first_, bytes + kWorkspaceAlignment);
   std::byte* const start = address_of(describe("the workspace", workspace));
   const auto address = reinterpret_cast<std::uintptr_t>(start);
   context.workspace = {start + (round_up(address, kWorkspaceAlignment) - address), bytes};

@@ -18,6 +18,9 @@ namespace octavo::bindings {
 /// Measuring a workspace is a dry run of the operation, which one that needs none can skip.
 enum class Workspace : std::uint8_t { none, measured };
 
+/// Whether each tensor is of one of `types`, and has memory that can be read as it lies.
+bool can_read(const nanobind::tuple& types, const nanobind::list& tensors);
+
 /// The tensors of one call, which must share a device. The views live as long as the tensors.
 class Tensors {
  public:
@@ -48,6 +51,7 @@ class Tensors {
   }
 
  private:
+  void find_exchange(std::string_view name, nanobind::handle tensor);
   DLTensor describe(std::string_view name, nanobind::handle tensor);
   /// Rows start at dimension `row_begin`, which counts from the end if it is negative.
   View view_of(std::string_view name, nanobind::handle tensor, int row_begin);
@@ -57,6 +61,7 @@ class Tensors {
 
   Checks check_;
   const DLPackExchangeAPI* exchange_ = nullptr;
+  nanobind::handle last_type_;  ///< whose interface `exchange_` is
   nanobind::handle first_;
   std::string_view first_name_;
   DLDevice device_{};

@@ -40,6 +40,25 @@ class CpuBackend final : public Backend {
     cpu::cast_tiles(job, machine_);
   }
 
+  void cast_normalized(const FusedRowJob<RmsNorm>& job) const override {
+    reset_counters(job.reset);
+    cpu::cast_normalized(job, machine_);
+  }
+
+  void cast_gated(const FusedRowJob<GatedProduct>& job) const override {
+    reset_counters(job.reset);
+    cpu::cast_gated(job, machine_);
+  }
+
+  void cast_gated_gradient(const GatedGradientJob& job) const override {
+    reset_counters(job.reset);
+    cpu::cast_gated_gradient(job, machine_);
+  }
+
+  void find_norm_gradient(const NormGradientJob& job) const override {
+    cpu::find_norm_gradient(job, machine_);
+  }
+
   void sum_rows(const View& x, const View& out) const override { cpu::sum_rows(x, out, machine_); }
 
   void copy_codes(const View& from, const View& to) const override {

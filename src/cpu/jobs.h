@@ -14,6 +14,10 @@ struct Machine {
 void find_amax(const AmaxJob& job, const Machine& machine);
 void cast_rows(const RowCastJob& job, const Machine& machine);
 void cast_tiles(const TileCastJob& job, const Machine& machine);
+void cast_normalized(const FusedRowJob<RmsNorm>& job, const Machine& machine);
+void cast_gated(const FusedRowJob<GatedProduct>& job, const Machine& machine);
+void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine);
+void find_norm_gradient(const NormGradientJob& job, const Machine& machine);
 void sum_rows(const View& x, const View& out, const Machine& machine);
 void copy_codes(const View& from, const View& to, const Machine& machine);
 void scan_buckets(const BucketScanJob& job);

@@ -116,8 +116,18 @@ class BlockProduct {
       for (int i = 0; i < block_.columns; ++i) {
         totals[i] = totals[i] * (row_scale * column_scales[i]) + bias[i];
       }
+      if (job_.adds_to_out) add_held_row(out, row, totals);
       store_row(kernels_, totals, out, row);
     }
+  }
+
+  /// Storing and loading the totals rounds them first, as on the GPU.
+  void add_held_row(const View& out, int row, float* totals) const {
+    float held[kBlockColumns];
+    load_row(kernels_, out, row, held);
+    store_row(kernels_, totals, out, row);
+    load_row(kernels_, out, row, totals);
+    for (int i = 0; i < block_.columns; ++i) totals[i] += held[i];
   }
 
   const GemmJob& job_;

@@ -17,6 +17,18 @@ class HopperBackend final : public Backend {
   void find_amax(const AmaxJob& job) const override { cuda::find_amax(job, stream_); }
   void cast_rows(const RowCastJob& job) const override { cuda::cast_rows(job, stream_); }
   void cast_tiles(const TileCastJob& job) const override { cuda::cast_tiles(job, stream_); }
+  void cast_normalized(const FusedRowJob<RmsNorm>& job) const override {
+    cuda::cast_normalized(job, stream_);
+  }
+  void cast_gated(const FusedRowJob<GatedProduct>& job) const override {
+    cuda::cast_gated(job, stream_);
+  }
+  void cast_gated_gradient(const GatedGradientJob& job) const override {
+    cuda::cast_gated_gradient(job, stream_);
+  }
+  void find_norm_gradient(const NormGradientJob& job) const override {
+    cuda::find_norm_gradient(job, stream_);
+  }
   void sum_rows(const View& x, const View& out) const override { cuda::sum_rows(x, out, stream_); }
   void copy_codes(const View& from, const View& to) const override {
     cuda::copy_codes(from, to, stream_);

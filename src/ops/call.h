@@ -19,6 +19,7 @@ class Call {
   Call(std::string_view operation, const Context& context);
 
   const Checks& check() const { return checks_; }
+  bool is_on_gpu() const { return context_.device.kind == DeviceKind::cuda; }
   int processors() const { return backend_->processors(); }
 
   template <typename... Parameters, typename... Arguments>

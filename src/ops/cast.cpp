@@ -9,24 +9,6 @@
 namespace octavo {
 namespace {
 
-bool spans_tiles(Granularity granularity) {
-  return granularity == Granularity::tensor || granularity == Granularity::row ||
-         granularity == Granularity::column;
-}
-
-CastForm form_of(const CastTarget& target) {
-  if (target.fold && spans_tiles(target.out.granularity)) {
-    throw std::logic_error("octavo: only scales within a tile can take a fold");
-  }
-  return {.codes = target.out.data,
-          .scales = ScaleMap::of(target.out),
-          .granularity = target.out.granularity,
-          .rule = target.rule,
-          .source = target.scale_is_given ? ScaleSource::given : ScaleSource::local,
-          .amax = {},
-          .fold = target.fold};
-}
-
 /// A group without elements has an amax of 0.
 void scale_empty_groups(Call& call, const CastTarget& target) {
   if (!target.scale_is_given && target.out.scale.shape.elements() > 0) {
@@ -104,14 +86,29 @@ void cast_tiles(Call& call, TileCastJob job) {
 
 }  // namespace
 
+CastForm CastTarget::form() const {
+  if (fold && spans_tiles(out.granularity)) {
+    throw std::logic_error("octavo: only scales within a tile can take a fold");
+  }
+  return {.codes = out.data,
+          .scales = ScaleMap::of(out),
+          .granularity = out.granularity,
+          .rule = rule,
+          .source = scale_is_given ? ScaleSource::given : ScaleSource::local,
+          .amax = {},
+          .fold = fold};
+}
+
 void cast_into_buckets(Call& call, const View& x, const CastTarget& target,
                        const Buckets& buckets) {
   const Call::Scope scope(call);
-  cast_rows(call, x, form_of(target), call.take_counter_reset(), buckets);
+  cast_rows(call, x, target.form(), call.take_counter_reset(), buckets);
 }
 
-void cast(Call& call, const View& x, std::span<const CastTarget> targets,
-          const std::optional<View>& column_sums) {
+void cast(Call& call, const View& x, const CastRequest& request) {
+  if (request.is_empty()) return;
+  const std::span targets = request.targets();
+  const std::optional<View>& column_sums = request.column_sums;
   const Call::Scope scope(call);
   View tile_sums;
   if (column_sums) tile_sums = call.take_floats(scale_shape(x.shape, Granularity::column_tile));
@@ -128,7 +125,7 @@ void cast(Call& call, const View& x, std::span<const CastTarget> targets,
                     .tile_column_sums = static_cast<float*>(tile_sums.data),
                     .reset = call.take_counter_reset()};
     for (const CastTarget& target : targets) {
-      job.forms.at(job.form_count++) = form_of(flip ? target.transposed() : target);
+      job.forms.at(job.form_count++) = (flip ? target.transposed() : target).form();
     }
     if (suits_rows(job)) {
       cast_rows(call, job.x, job.forms[0], job.reset);

@@ -1,12 +1,20 @@
 // Puts a cast together from a back end's jobs.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <optional>
 #include <span>
 
 #include "ops/call.h"
 
 namespace octavo {
+
+/// Whether a group can reach beyond one tile of 128 x 128.
+constexpr bool spans_tiles(Granularity granularity) {
+  return granularity == Granularity::tensor || granularity == Granularity::row ||
+         granularity == Granularity::column;
+}
 
 struct CastTarget {
   QuantizedView out;  ///< of the input's shape; its data is row-major or column-major
@@ -17,17 +25,35 @@ struct CastTarget {
   CastTarget transposed() const {
     return {out.transposed(), rule, scale_is_given, fold.transposed()};
   }
+
+  CastForm form() const;
 };
 
-/// Makes up to two FP8 forms of `x`, and a matrix's column sums, in as few reads as can be.
-void cast(Call& call, const View& x, std::span<const CastTarget> targets,
-          const std::optional<View>& column_sums = std::nullopt);
+/// What is wanted of one input: up to two FP8 forms, and a matrix's column sums.
+class CastRequest {
+ public:
+  CastRequest() = default;
+  explicit CastRequest(const CastTarget& target) { add(target); }
+
+  void add(const CastTarget& target) { targets_.at(count_++) = target; }
+  std::span<const CastTarget> targets() const { return {targets_.data(), count_}; }
+  bool is_empty() const { return count_ == 0 && !column_sums; }
+
+  std::optional<View> column_sums;
+
+ private:
+  std::array<CastTarget, 2> targets_;
+  std::size_t count_ = 0;
+};
+
+/// Takes as few reads of `x` as can be.
+void cast(Call& call, const View& x, const CastRequest& request);
 
 /// Casts by rows into the codec's buckets. `x` isn't empty, and may have any strides.
 void cast_into_buckets(Call& call, const View& x, const CastTarget& target, const Buckets& buckets);
 
 inline void cast(Call& call, const View& x, const CastTarget& target) {
-  cast(call, x, std::span(&target, 1));
+  cast(call, x, CastRequest(target));
 }
 
 }  // namespace octavo

@@ -76,16 +76,21 @@ void Checks::quantized_view(std::string_view name, const QuantizedView& view) co
     fail<TypeError>("the data of ", name, " is ", view.data.dtype,
                     ", but must be float8_e4m3fn or float8_e5m2");
   }
-  if (view.scale.dtype != DType::float32) {
-    fail<TypeError>("the scale of ", name, " is ", view.scale.dtype, ", but must be float32");
-  }
-  const Shape wanted = scale_shape(view.data.shape, view.granularity);
-  if (view.scale.shape != wanted) {
-    fail("the scale of ", name, " has the shape ", view.scale.shape, ", but data of ",
-         view.data.shape, " with granularity ", view.granularity, " needs ", wanted);
-  }
   memory(name, view.data);
-  memory(name, view.scale);
+  scale(name, view.scale, view.data.shape, view.granularity);
+}
+
+void Checks::scale(std::string_view name, const View& view, Shape data,
+                   Granularity granularity) const {
+  if (view.dtype != DType::float32) {
+    fail<TypeError>("the scale of ", name, " is ", view.dtype, ", but must be float32");
+  }
+  const Shape wanted = scale_shape(data, granularity);
+  if (view.shape != wanted) {
+    fail("the scale of ", name, " has the shape ", view.shape, ", but data of ", data,
+         " with granularity ", granularity, " needs ", wanted);
+  }
+  memory(name, view);
 }
 
 void Checks::output(std::string_view name, const View& view, Shape wanted) const {

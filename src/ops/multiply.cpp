@@ -22,18 +22,6 @@ void check_sizes(const Checks& check, Shape out, std::int64_t k) {
   }
 }
 
-/// Tensor cores take FP8 with K contiguous only, and TMA takes aligned rows only.
-View laid_out_for_gemm(Call& call, const View& codes) {
-  if (codes.shape.elements() == 0 || has_aligned_rows(codes)) return codes;
-  const View copy = call.take_codes(codes.dtype, codes.shape);
-  if (!is_row_major(codes) && is_row_major(codes.transposed())) {
-    call.run(&Backend::copy_codes, codes.transposed(), copy.transposed());
-  } else {
-    call.run(&Backend::copy_codes, codes, copy);
-  }
-  return copy;
-}
-
 /// A stack of short matrices that share b wastes less of its tiles as one tall matrix.
 void merge_batches(Operand& a, View& out) {
   const Shape one_for_each_row = scale_shape(a.codes.shape, Granularity::row);
@@ -50,6 +38,17 @@ void merge_batches(Operand& a, View& out) {
 bool varies_along_k(const ScaleMap& scales) { return scales.column_shift != 0; }
 
 }  // namespace
+
+View laid_out_for_gemm(Call& call, const View& codes) {
+  if (codes.shape.elements() == 0 || has_aligned_rows(codes)) return codes;
+  const View copy = call.take_codes(codes.dtype, codes.shape);
+  if (!is_row_major(codes) && is_row_major(codes.transposed())) {
+    call.run(&Backend::copy_codes, codes.transposed(), copy.transposed());
+  } else {
+    call.run(&Backend::copy_codes, codes, copy);
+  }
+  return copy;
+}
 
 void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
               const MatmulOptions& options, Store store) {

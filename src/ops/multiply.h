@@ -16,6 +16,9 @@ struct Operand {
   static Operand of(const QuantizedView& view) { return {view.data, ScaleMap::of(view)}; }
 };
 
+/// Tensor cores take FP8 with K contiguous only, and TMA takes aligned rows only.
+View laid_out_for_gemm(Call& call, const View& codes);
+
 enum class Store : std::uint8_t { overwrite, add };
 
 /// out = a bᵀ + bias. Only the sizes that the kernels can address are checked here.

@@ -3,6 +3,7 @@
 
 #include "plan/cast_jobs.h"
 #include "plan/dequantize_job.h"
+#include "plan/fused_jobs.h"
 #include "plan/gemm_job.h"
 
 namespace octavo {
@@ -22,6 +23,10 @@ class Backend {
   virtual void find_amax(const AmaxJob& job) const = 0;
   virtual void cast_rows(const RowCastJob& job) const = 0;
   virtual void cast_tiles(const TileCastJob& job) const = 0;
+  virtual void cast_normalized(const FusedRowJob<RmsNorm>& job) const = 0;
+  virtual void cast_gated(const FusedRowJob<GatedProduct>& job) const = 0;
+  virtual void cast_gated_gradient(const GatedGradientJob& job) const = 0;
+  virtual void find_norm_gradient(const NormGradientJob& job) const = 0;
   /// Adds up the rows (maybe none) of a float32 matrix in a fixed order. `out` is [1, 1, columns].
   virtual void sum_rows(const View& x, const View& out) const = 0;
   /// Moves FP8 codes. `from` has any strides; `to` is row-major, or else column-major.

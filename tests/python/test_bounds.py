@@ -11,6 +11,7 @@ import torch
 
 import emulation
 import octavo
+from blocks import Block, assert_close, both_passes
 from checks import assert_product_of, assert_same_bits, assert_same_cast
 from octavo import codec
 from passes import Inputs, assert_matches_emulation, run
@@ -58,6 +59,18 @@ def test_a_stack_with_more_tiles_than_the_gpu_has_multiprocessors(device):
 def test_linear(device, recipe, dtype, m, k, n):
     inputs = Inputs.normal(m, k, n, dtype)
     assert_matches_emulation(run(inputs.to(device), recipe), inputs, recipe)
+
+
+@each("tokens, features, hidden", [(1, 8, 8), (17, 48, 144), (129, 136, 72)])
+@each("activation", [None, "silu"])
+@each("recipe", RECIPES)
+def test_fused_blocks(device, recipe, activation, tokens, features, hidden):
+    block = Block((hidden, hidden, 67), activation)
+    tensors = block.tensors(tokens, features)
+    moved = {name: t.detach().to(device).requires_grad_() for name, t in tensors.items()}
+    expected = both_passes(block.unfused, tensors, recipe)
+    # Among so few values, one that rounds the other way in FP8 counts for much.
+    assert_close(both_passes(block.fused, moved, recipe), expected, decibels=15)
 
 
 # A warp shares the first, a block holds the second, and a cluster the third.

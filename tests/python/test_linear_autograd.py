@@ -110,6 +110,15 @@ def test_only_the_gradients_asked_for_are_computed(device, differentiate, are_le
         assert_same_bits(actual, wanted)
 
 
+def test_a_layer_that_is_wanted_whole_costs_no_gradient_of_the_one_before():
+    x, first, second = (torch.randn(8, 8, requires_grad=True) for _ in range(3))
+    y = octavo.linear(octavo.linear(x, first), second)
+    with OperatorLog() as log:
+        torch.autograd.grad(y.sum(), [x, second])
+    passes = log.outputs[torch.ops.octavo.linear_backward.default]
+    assert [dw is not None for _, dw, _ in passes] == [True, False]
+
+
 @each("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd_the_output_is_the_same(device, mode):
     inputs = Inputs.normal(17, 40, 24).to(device)

@@ -1,0 +1,139 @@
+"""Several layers, and the norm and the gate around them, in one call of the core for each pass."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo import _core
+from octavo._checks import FLOAT_DTYPES, check_layer, check_tensor, one_of
+from octavo._engine import may_need_gradient, output_dtype
+from octavo._fused import formula
+from octavo._fused.signature import MOST_LAYERS, Settings
+from octavo._linear import linear
+from octavo._recipe import check_recipe
+
+__all__ = ["Norm", "can_fuse_norm", "gated_mlp", "project"]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+}
+
+
+class Norm(NamedTuple):
+    """RMSNorm: x / sqrt(mean(x²) + epsilon) * (weight_offset + weight), rounded once."""
+
+    weight: Tensor
+    epsilon: float
+    weight_offset: float = 0.0
+
+
+def _suits_kernels(features: int, most: int) -> bool:
+    return 0 < features <= most and features % _core.FUSED_WIDTH_MULTIPLE == 0
+
+
+def can_fuse_norm(x: Tensor, weight: Tensor) -> bool:
+    """If not, the caller runs its own norm."""
+    return (
+        x.dtype == weight.dtype
+        and weight.dim() == 1
+        and x.shape[-1:] == weight.shape
+        and _suits_kernels(weight.shape[0], _core.MOST_NORM_FEATURES)
+    )
+
+
+def _check_input(operation: str, x: Tensor, norm: Norm | None, recipe: str) -> None:
+    check_recipe(operation, recipe)
+    check_tensor(operation, "x", x, FLOAT_DTYPES)
+    if norm is None:
+        return
+    check_tensor(operation, "the norm's weight", norm.weight, FLOAT_DTYPES)
+    if not can_fuse_norm(x, norm.weight):
+        raise ValueError(
+            f"octavo.{operation}: x is {x.dtype} of {list(x.shape)} and the norm's weight is "
+            f"{norm.weight.dtype} of {list(norm.weight.shape)}, but they must share a dtype and a "
+            f"width of at most {_core.MOST_NORM_FEATURES} that {_core.FUSED_WIDTH_MULTIPLE} "
+            "divides; apply the norm first"
+        )
+
+
+def _check_counts(operation: str, weights: int, biases: int, allowed: tuple[int, ...]) -> None:
+    if weights not in allowed or biases != weights:
+        raise ValueError(
+            f"octavo.{operation}: {weights} weights came with {biases} biases, but there must be "
+            f"{one_of(allowed)} of each; pass None for a missing bias"
+        )
+
+
+def _run(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    norm: Norm | None,
+    activation: str | None,
+    recipe: str,
+) -> tuple[Tensor, ...]:
+    absent = (None,) * (MOST_LAYERS - len(weights))
+    norm_weight, epsilon, weight_offset = (None, 0.0, 0.0) if norm is None else norm
+    readers = weights if activation is None else weights[:2]
+    return formula.apply(
+        (x, norm_weight, *weights, *absent, *biases, *absent),
+        Settings(recipe, activation, float(epsilon), float(weight_offset)),
+        output_dtype(x),
+        any(map(may_need_gradient, readers)),
+    )
+
+
+def project(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    norm: Norm | None,
+    recipe: str,
+) -> tuple[Tensor, ...]:
+    """One to three linear layers of the same input, which is cast once and saved once."""
+    _check_input("project", x, norm, recipe)
+    _check_counts("project", len(weights), len(biases), (1, 2, 3))
+    for weight, bias in zip(weights, biases, strict=True):
+        check_layer("project", x.shape, weight, bias)
+    return _run(x, weights, biases, norm, None, recipe)[: len(weights)]
+
+
+def gated_mlp(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    norm: Norm | None,
+    activation: str,
+    recipe: str,
+) -> Tensor:
+    """down(activation(gate(x)) * up(x)), with the parameters in the order gate, up, down."""
+    _check_input("gated_mlp", x, norm, recipe)
+    _check_counts("gated_mlp", len(weights), len(biases), (3,))
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+        raise ValueError(
+            f"octavo.gated_mlp: activation is {activation!r}, but must be "
+            f"{one_of(tuple(_ACTIVATIONS))}"
+        )
+    gate, up, down = weights
+    check_layer("gated_mlp", x.shape, gate, biases[0])
+    check_layer("gated_mlp", x.shape, up, biases[1])
+    check_tensor("gated_mlp", "weight", down, FLOAT_DTYPES)
+    hidden_features = gate.shape[0]
+    if up.shape[0] != hidden_features or down.shape[1:] != (hidden_features,):
+        raise ValueError(
+            f"octavo.gated_mlp: the weights are {[list(weight.shape) for weight in weights]}, but "
+            "gate's and up's must be [hidden_features, in_features], and down's [out_features, "
+            "hidden_features]"
+        )
+    check_layer("gated_mlp", (hidden_features,), down, biases[2])
+    if _suits_kernels(hidden_features, _core.MOST_GATED_FEATURES):
+        return _run(x, weights, biases, norm, activation, recipe)[2]
+    gated, upped, _ = _run(x, weights[:2], biases[:2], norm, None, recipe)
+    return linear(_ACTIVATIONS[activation](gated) * upped, down, biases[2], recipe=recipe)

@@ -1,0 +1,76 @@
+"""The fused forward pass as an operator."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _core, _host
+from octavo._fused.signature import (
+    BIASES,
+    INPUT_COUNT,
+    NORM_WEIGHT,
+    SETTINGS_SCHEMA,
+    WEIGHTS,
+    X,
+    for_each_layer,
+)
+from octavo._layout import as_aligned_rows, as_rows
+from octavo._operator import operator
+from octavo._recipe import RECIPES, empty_saved_input, empty_scale
+
+# The results. Those of the input come last: x_codes, x_scale and inverse_rms.
+YS, WEIGHT_SCALES, PRODUCT_SCALE, OF_INPUT = slice(0, 3), slice(3, 6), 6, slice(7, 10)
+
+
+def _outputs(*arguments: Any) -> tuple[Any, ...]:
+    x, weights = arguments[X], arguments[WEIGHTS]
+    recipe, activation, _, _, dtype, saves_input = arguments[INPUT_COUNT:]
+    *leading, in_features = x.shape
+    tokens = math.prod(leading)
+    ys: list[Tensor | None] = [None] * len(weights)
+    weight_scales = ys.copy()
+    for layer, weight in enumerate(weights):
+        if weight is not None:
+            rows, columns = weight.shape
+            ys[layer] = x.new_empty(size=(*leading, rows), dtype=dtype)
+            weight_scales[layer] = empty_scale(x, rows, columns, recipe)
+    product_scale = x_codes = x_scale = inverse_rms = None
+    # Under "blockwise", dW takes other scales than the forward product.
+    if activation is not None and recipe != "blockwise":
+        product_scale = empty_scale(x, tokens, weights[0].shape[0], recipe)
+    if saves_input:
+        x_codes, x_scale = empty_saved_input(x, tokens, in_features, recipe)
+    if arguments[NORM_WEIGHT] is not None:
+        inverse_rms = x.new_empty(size=(tokens,), dtype=torch.float32)
+    return *ys, *weight_scales, product_scale, x_codes, x_scale, inverse_rms
+
+
+@operator(
+    f"fused_forward(Tensor x, Tensor? norm_weight, {for_each_layer('Tensor? weight')}, "
+    f"{for_each_layer('Tensor? bias')}, {SETTINGS_SCHEMA}, ScalarType dtype, bool saves_input) -> "
+    f"({for_each_layer('Tensor y')}, {for_each_layer('Tensor weight_scale')}, "
+    "Tensor product_scale, Tensor x_codes, Tensor x_scale, Tensor inverse_rms)",
+    _outputs,
+    differentiable=True,
+)
+def forward(*arguments: Any) -> tuple[Any, ...]:
+    outputs = _outputs(*arguments)
+    x, norm_weight = arguments[X], arguments[NORM_WEIGHT]
+    recipe, activation, epsilon, weight_offset, _, _ = arguments[INPUT_COUNT:]
+    x_codes, x_scale, inverse_rms = outputs[OF_INPUT]
+    if norm_weight is None:
+        x, norm = as_rows(x), None
+    else:
+        x = as_aligned_rows(x)
+        norm = as_aligned_rows(norm_weight), epsilon, weight_offset, inverse_rms
+    source = x, x_codes, x_scale, norm
+    parts = arguments[WEIGHTS], arguments[BIASES], outputs[YS], outputs[WEIGHT_SCALES]
+    layers = tuple(layer for layer in zip(*parts, strict=True) if layer[0] is not None)
+    if activation is None:
+        _core.project_forward(_host, RECIPES[recipe], source, layers)
+    else:
+        product = _core.Activation[activation], outputs[PRODUCT_SCALE]
+        _core.gated_mlp_forward(_host, RECIPES[recipe], source, layers, product)
+    return outputs

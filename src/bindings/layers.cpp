@@ -1,0 +1,204 @@
+// A pass takes its tensors in tuples, which _core.pyi spells out.
+#include "bindings/layers.h"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include "bindings/tensors.h"
+#include "layers/gated_mlp.h"
+#include "layers/projections.h"
+#include "plan/row_cast_plan.h"
+
+namespace octavo::bindings {
+namespace {
+
+namespace nb = nanobind;
+using nb::handle;
+
+/// The items live as long as the tuple.
+template <std::size_t Count>
+std::array<handle, Count> unpack(handle tuple) {
+  std::array<handle, Count> items;
+  for (std::size_t i = 0; i < Count; ++i) {
+    items[i] = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i));
+    if (!items[i]) throw nb::python_error();
+  }
+  return items;
+}
+
+/// Room for what each layer has one of.
+template <typename Item>
+class PerLayer {
+ public:
+  template <typename Read>
+  PerLayer(const nb::tuple& tuple, const Read& read) {
+    for (const handle item : tuple) items_.at(count_++) = read(item);
+  }
+
+  std::span<const Item> items() const { return {items_.data(), count_}; }
+
+ private:
+  std::array<Item, kMostProjections> items_;
+  std::size_t count_ = 0;
+};
+
+class Pass : public Tensors {
+ public:
+  Pass(std::string_view operation, Recipe recipe) : Tensors(operation), recipe_(recipe) {}
+
+  ForwardInput forward_input(handle tuple) {
+    const auto [x, x_codes, x_scale, norm] = unpack<4>(tuple);
+    ForwardInput input{matrix("x", x), {}, {}};
+    if (!norm.is_none()) input.norm = read_norm(norm);
+    if (!x_codes.is_none()) input.saved = saved_input(x_codes, x_scale);
+    return input;
+  }
+
+  ForwardLayer forward_layer(handle tuple) {
+    const auto [weight, bias, y, weight_scale] = unpack<4>(tuple);
+    const View values = matrix("weight", weight);
+    return {values, optional_matrix("bias", bias), matrix("the output", y),
+            scale_of(values, "the weight's scale", weight_scale)};
+  }
+
+  BackwardInput backward_input(handle tuple) {
+    const auto [x_gradient, x_codes, x_scale, normalized] = unpack<4>(tuple);
+    BackwardInput input{optional_matrix("the input's gradient", x_gradient), {}, {}};
+    if (!normalized.is_none()) {
+      const auto [norm, x, weight_gradient] = unpack<3>(normalized);
+      input.norm = {read_norm(norm), matrix("x", x),
+                    optional_matrix("the norm's gradient", weight_gradient)};
+    }
+    if (!x_codes.is_none()) input.saved = saved_input(x_codes, x_scale);
+    return input;
+  }
+
+  BackwardLayer backward_layer(handle tuple) {
+    const auto [weight, weight_scale, weight_gradient, bias_gradient] = unpack<4>(tuple);
+    BackwardLayer layer{{},
+                        {},
+                        optional_matrix("the weight's gradient", weight_gradient),
+                        optional_matrix("the bias's gradient", bias_gradient)};
+    if (!weight.is_none()) {
+      layer.weight = matrix("weight", weight);
+      layer.weight_scale = scale_of(layer.weight, "the weight's scale", weight_scale);
+    }
+    return layer;
+  }
+
+ private:
+  Norm read_norm(handle tuple) {
+    const auto [weight, epsilon, weight_offset, inverse_rms] = unpack<4>(tuple);
+    return {matrix("the norm's weight", weight), nb::cast<float>(epsilon),
+            nb::cast<float>(weight_offset), matrix("the norm's statistics", inverse_rms)};
+  }
+
+  SavedInput saved_input(handle codes, handle scale) {
+    const View data = matrix("the saved input", codes);
+    return {data, scale_of(data, "the input's scale", scale)};
+  }
+
+  /// Scales by block may come with a spare row.
+  View scale_of(const View& operand, std::string_view name, handle tensor) {
+    View scale = matrix(name, tensor);
+    if (recipe_ == Recipe::blockwise) {
+      const Shape needed = scale_shape(operand.shape, Granularity::block);
+      scale.shape.rows = std::min(scale.shape.rows, needed.rows);
+    }
+    return scale;
+  }
+
+  Recipe recipe_;
+};
+
+void run_project_forward(handle host, Recipe recipe, handle input, const nb::tuple& layers) {
+  Pass pass("linear", recipe);
+  const ForwardInput source = pass.forward_input(input);
+  const PerLayer<ForwardLayer> each(layers, [&](handle item) { return pass.forward_layer(item); });
+  pass.run(host,
+           [&](const Context& context) { project_forward(source, each.items(), recipe, context); });
+}
+
+void run_project_backward(handle host, Recipe recipe, handle input, const nb::tuple& layers,
+                          const nb::tuple& gradients) {
+  Pass pass("linear", recipe);
+  const PerLayer<View> incoming(gradients,
+                                [&](handle item) { return pass.matrix("the gradient", item); });
+  const BackwardInput source = pass.backward_input(input);
+  const PerLayer<BackwardLayer> each(layers,
+                                     [&](handle item) { return pass.backward_layer(item); });
+  pass.run(host, [&](const Context& context) {
+    project_backward(source, each.items(), incoming.items(), recipe, context);
+  });
+}
+
+void run_gated_mlp_forward(handle host, Recipe recipe, handle input, handle layers,
+                           handle product) {
+  Pass pass("gated_mlp", recipe);
+  const auto [gate, up, down] = unpack<3>(layers);
+  const auto [activation, scale] = unpack<2>(product);
+  const GatedMlpForward mlp{
+      pass.forward_input(input),        pass.forward_layer(gate),
+      pass.forward_layer(up),           pass.forward_layer(down),
+      nb::cast<Activation>(activation), pass.optional_matrix("the product's scale", scale)};
+  pass.run(host, [&](const Context& context) { gated_mlp_forward(mlp, recipe, context); });
+}
+
+void run_gated_mlp_backward(handle host, Recipe recipe, handle input, handle layers, handle product,
+                            handle gradient) {
+  Pass pass("gated_mlp", recipe);
+  const auto [gate, up, down] = unpack<3>(layers);
+  const auto [activation, scale, gate_output, up_output] = unpack<4>(product);
+  const View incoming = pass.matrix("the gradient", gradient);
+  const GatedMlpBackward mlp{pass.backward_input(input),
+                             pass.backward_layer(gate),
+                             pass.backward_layer(up),
+                             pass.backward_layer(down),
+                             incoming,
+                             {pass.optional_matrix("gate's output", gate_output).value_or(View{}),
+                              pass.optional_matrix("up's output", up_output).value_or(View{}),
+                              nb::cast<Activation>(activation)},
+                             pass.optional_matrix("the product's scale", scale).value_or(View{})};
+  pass.run(host, [&](const Context& context) { gated_mlp_backward(mlp, recipe, context); });
+}
+
+void run_gradient_cast(handle host, handle gradient, handle weight_scale, handle x_scale,
+                       handle row_codes, handle row_scales, handle column_codes,
+                       handle column_scales) {
+  Tensors tensors("cast_gradient");
+  const auto form = [&](handle codes, handle scales) {
+    return QuantizedView{tensors.matrix("codes", codes), tensors.matrix("scales", scales),
+                         Granularity::row_tile};
+  };
+  const GradientCast pass{tensors.matrix("gradient", gradient),
+                          tensors.matrix("weight_scale", weight_scale),
+                          tensors.matrix("x_scale", x_scale), form(row_codes, row_scales),
+                          form(column_codes, column_scales)};
+  tensors.run(host, Workspace::none, [&](const Context& context) { cast_gradient(pass, context); });
+}
+
+}  // namespace
+
+void define_layers(nb::module_& module) {
+  nb::enum_<Recipe>(module, "Recipe")
+      .value("rowwise", Recipe::rowwise)
+      .value("tensorwise", Recipe::tensorwise)
+      .value("blockwise", Recipe::blockwise);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  module.attr("FUSED_WIDTH_MULTIPLE") = kChunkLength;
+  module.attr("MOST_NORM_FEATURES") = kMostNormColumns;
+  module.attr("MOST_GATED_FEATURES") = kMostGatedColumns;
+
+  module.def("project_forward", run_project_forward);
+  module.def("project_backward", run_project_backward);
+  module.def("gated_mlp_forward", run_gated_mlp_forward);
+  module.def("gated_mlp_backward", run_gated_mlp_backward);
+  module.def("cast_gradient", run_gradient_cast);
+}
+
+}  // namespace octavo::bindings

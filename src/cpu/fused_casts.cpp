@@ -1,0 +1,133 @@
+// The GPU keeps computed values in registers. Here they are stored, and go through the usual casts.
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "cpu/jobs.h"
+#include "cpu/runs.h"
+
+namespace octavo::cpu {
+namespace {
+
+/// Where a computed matrix lies: in `wanted` if that is present, or else in memory of its own.
+class Values {
+ public:
+  Values(const View& wanted, const View& like, bool is_needed = true) : view_(wanted) {
+    if (wanted.data != nullptr || !is_needed) return;
+    memory_ = std::make_unique_for_overwrite<std::byte[]>(like.shape.elements() *
+                                                          element_bytes(like.dtype));
+    view_ = View::contiguous(memory_.get(), like.dtype, like.shape);
+  }
+
+  const View& view() const { return view_; }
+
+  void store(const Kernels& kernels, const Run& values, const Region& run) const {
+    if (view_.data != nullptr) store_row(kernels, values.data(), slice(view_, run), 0);
+  }
+
+ private:
+  std::unique_ptr<std::byte[]> memory_;
+  View view_;
+};
+
+template <typename Source>
+void cast_unless_stored(const FusedRowJob<Source>& job, const Values& values,
+                        const Machine& machine) {
+  if (job.values.data == nullptr) cast_rows({values.view(), job.form, job.plan, {}}, machine);
+}
+
+float find_inverse_rms(const RmsNorm& norm, std::int64_t row, const Kernels& kernels) {
+  double squares = 0;
+  for_each_run(row, norm.x.shape.columns, [&](const Region& run) {
+    const Run x = load_run(kernels, norm.x, run);
+    for (int i = 0; i < run.columns; ++i) squares += static_cast<double>(x[i]) * x[i];
+  });
+  const auto mean = static_cast<float>(squares / static_cast<double>(norm.x.shape.columns));
+  return 1.0F / std::sqrt(mean + norm.epsilon);
+}
+
+/// Calls `body(run, values, slopes)` with the activation of each run of the gate.
+template <typename Body>
+void for_each_activated_run(const GatedProduct& source, const Machine& machine, const Body& body) {
+  for_each_region({source.gate.shape, 1, kRunLength}, machine.threads, [&](const Region& run) {
+    Run values = load_run(machine.kernels, source.gate, run);
+    Run slopes;
+    visit_activation(source.activation, [&]<Activation Kind>() {
+      for (int i = 0; i < run.columns; ++i) {
+        const Activated activated = activate<Kind>(values[i]);
+        values[i] = activated.value;
+        slopes[i] = activated.slope;
+      }
+    });
+    body(run, values, slopes);
+  });
+}
+
+bool is_cast(const TileOutputs& outputs) {
+  return outputs.form_count > 0 || outputs.tile_column_sums != nullptr;
+}
+
+}  // namespace
+
+void cast_normalized(const FusedRowJob<RmsNorm>& job, const Machine& machine) {
+  const RmsNorm& norm = job.source;
+  const Values normalized(job.values, norm.x);
+  for_each_region({norm.x.shape, 1, norm.x.shape.columns}, machine.threads, [&](const Region& row) {
+    const float inverse_rms = find_inverse_rms(norm, row.row, machine.kernels);
+    norm.inverse_rms[row.row] = inverse_rms;
+    for_each_run(row.row, row.columns, [&](const Region& run) {
+      Run x = load_run(machine.kernels, norm.x, run);
+      const Run weight = load_run(machine.kernels, norm.weight, {0, 0, run.column, 1, run.columns});
+      for (int i = 0; i < run.columns; ++i) {
+        x[i] = x[i] * inverse_rms * (norm.weight_offset + weight[i]);
+      }
+      normalized.store(machine.kernels, x, run);
+    });
+  });
+  cast_unless_stored(job, normalized, machine);
+}
+
+void cast_gated(const FusedRowJob<GatedProduct>& job, const Machine& machine) {
+  const Values product(job.values, job.source.gate);
+  const auto multiply_run = [&](const Region& run, const Run& activated, const Run& /*slopes*/) {
+    Run up = load_run(machine.kernels, job.source.up, run);
+    for (int i = 0; i < run.columns; ++i) up[i] *= activated[i];
+    product.store(machine.kernels, up, run);
+  };
+  for_each_activated_run(job.source, machine, multiply_run);
+  cast_unless_stored(job, product, machine);
+}
+
+void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
+  const std::array outputs{&job.gate_gradient, &job.up_gradient, &job.product};
+  const auto values_for = [&](const TileOutputs& output) {
+    return Values(output.values, job.gradient, is_cast(output));
+  };
+  const std::array values{values_for(job.gate_gradient), values_for(job.up_gradient),
+                          values_for(job.product)};
+
+  const auto compute_run = [&](const Region& run, const Run& activated, const Run& slopes) {
+    const Run up = load_run(machine.kernels, job.source.up, run);
+    const Run gradient = load_run(machine.kernels, job.gradient, run);
+    std::array<Run, 3> results;
+    for (int i = 0; i < run.columns; ++i) {
+      results[0][i] = gradient[i] * up[i] * slopes[i];
+      results[1][i] = gradient[i] * activated[i];
+      results[2][i] = activated[i] * up[i];
+    }
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i].store(machine.kernels, results[i], run);
+  };
+  for_each_activated_run(job.source, machine, compute_run);
+
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const TileOutputs& output = *outputs[i];
+    if (!is_cast(output)) continue;
+    cast_tiles({values[i].view(), output.forms, output.form_count, output.tile_column_sums, {}},
+               machine);
+  }
+}
+
+}  // namespace octavo::cpu

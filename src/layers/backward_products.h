@@ -1,0 +1,49 @@
+// Both backward products have one form. With the saved operand S (W or X) and its scales s:
+//
+//   dX = cast(G  · sᵀ) Wq        summed over N
+//   dW = cast(Gᵀ · sᵀ) Xq        summed over M
+//
+// One read of G makes both first operands and the bias gradient. A recipe that folds no scales
+// leaves s with S.
+#pragma once
+
+#include <optional>
+
+#include "layers/projections.h"
+#include "layers/recipe_casts.h"
+#include "ops/cast.h"
+#include "ops/multiply.h"
+
+namespace octavo {
+
+/// One layer's steps, in this order. The forms of G outlive each other, so the caller takes each in
+/// the scope that suits it. A step for an absent gradient does nothing.
+class BackwardProducts {
+ public:
+  /// Takes the form for dW. `gradient` is the shape of G.
+  BackwardProducts(Call& call, const RecipeCasts& casts, const BackwardLayer& layer,
+                   Shape gradient);
+
+  void take_form_for_input();
+  /// What to make of G.
+  CastRequest request(const View& x_scale) const;
+  void find_input_gradient(const View& out, Store store) const;
+  /// `x` comes from `second_operand`.
+  void find_weight_gradient(const Operand& x) const;
+
+ private:
+  Call& call_;
+  const RecipeCasts& casts_;
+  const BackwardLayer& layer_;
+  Shape gradient_;
+  std::optional<QuantizedView> for_input_;
+  std::optional<QuantizedView> for_weight_;
+};
+
+/// Room for a saved operand that is cast anew, as a backward product reads it.
+QuantizedView take_transposed(Call& call, Shape shape, const RecipeCasts& casts);
+
+/// Moves the codes if a product can't read them as they lie, so that several products needn't.
+Operand second_operand(Call& call, const QuantizedView& saved, const RecipeCasts& casts);
+
+}  // namespace octavo

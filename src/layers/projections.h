@@ -1,0 +1,87 @@
+// Linear layers that read one input, which is cast once for them all. A plain layer is one of them.
+//
+// Each gives Y = X Wᵀ + bias, for X [M, K] and W [N, K], and gets the gradient G [M, N].
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "octavo/context.h"
+#include "octavo/quantized.h"
+#include "octavo/view.h"
+#include "plan/recipe.h"
+
+namespace octavo {
+
+inline constexpr std::size_t kMostProjections = 3;
+
+/// An RMSNorm whose result is X. Its input and weight have one dtype and aligned rows.
+struct Norm {
+  View weight;
+  float epsilon = 0;
+  float weight_offset = 0;
+  View inverse_rms;  ///< one row of M, which the forward pass writes
+};
+
+/// X as the forward pass leaves it for dW. It has the granularity of the recipe's weights.
+struct SavedInput {
+  View codes;
+  View scale;
+};
+
+struct ForwardInput {
+  View x;
+  std::optional<Norm> norm;
+  std::optional<SavedInput> saved;
+};
+
+struct ForwardLayer {
+  View weight;
+  std::optional<View> bias;
+  View y;
+  View weight_scale;  ///< written for dX
+};
+
+void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,
+                     const Context& context);
+
+struct BackwardNorm {
+  Norm norm;
+  View x;
+  std::optional<View> weight_gradient;
+};
+
+/// Here and in a BackwardLayer, no work is spent on a gradient that is absent.
+struct BackwardInput {
+  std::optional<View> x_gradient;
+  std::optional<BackwardNorm> norm;  ///< present only if x or the norm's weight needs a gradient
+  SavedInput saved;                  ///< read only for dW
+
+  bool needs_gradient() const { return x_gradient || norm; }
+};
+
+struct BackwardLayer {
+  // Read only for dX, which casts the weight again: no FP8 copy is kept, so none can go stale.
+  View weight;
+  View weight_scale;
+  std::optional<View> weight_gradient;
+  std::optional<View> bias_gradient;
+};
+
+/// `gradients` has the G of each layer. A layer that gets none is left out of both.
+void project_backward(const BackwardInput& input, std::span<const BackwardLayer> layers,
+                      std::span<const View> gradients, Recipe recipe, const Context& context);
+
+/// The rowwise backward pass's one read of G by itself, so that it can be timed.
+struct GradientCast {
+  View gradient;
+  View weight_scale;
+  View x_scale;
+  QuantizedView for_input;   ///< [M, N], by row tiles
+  QuantizedView for_weight;  ///< [N, M], by row tiles
+};
+
+void cast_gradient(const GradientCast& pass, const Context& context);
+
+}  // namespace octavo
