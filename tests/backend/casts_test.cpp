@@ -29,20 +29,6 @@ struct GradientCase {
   bool spoiled = false;
 };
 
-Array folded(const Array& x, const Array& fold, Granularity granularity) {
-  return Array::generate(DType::float32, x.shape, [&](Index index) {
-    return x.value(index) * fold.value(reference::group_of(index, granularity));
-  });
-}
-
-/// Float32 sums of up to 128 terms, in any order.
-Verdict has_tile_sums(const Tensor& sums, const Array& x) {
-  const Reals values = reference::values(x);
-  const Reals sizes = reference::sums(reference::magnitudes(values), Granularity::column_tile);
-  return has_values("the column sums", sums, reference::sums(values, Granularity::column_tile),
-                    reference::times(sizes, kTileLength * 0x1p-24));
-}
-
 class Casts : public OnEachDevice {
  protected:
   Verdict casts_gradient(const GradientCase& c) {
@@ -52,16 +38,6 @@ class Casts : public OnEachDevice {
              "; folds near 2^", c.fold_exponent, "; makes", row_tiles ? " row tiles" : "",
              column_tiles ? " column tiles" : "", sums ? " sums" : "");
     return in_case(description, [&] { return cast_gradient_and_compare(c); });
-  }
-
-  /// Runs `cast(reset)` on the middle of five words of poison.
-  template <typename Cast>
-  Verdict resets_counters(const Cast& cast) {
-    const Tensor words(device(), DType::float32, {1, 1, 5});
-    Array wanted = words.read();
-    for (const int word : {1, 2, 3}) wanted.elements[word] = 0;
-    cast(CounterReset{static_cast<std::uint32_t*>(words.view().data) + 1, 3});
-    return has_bits("the counters", words, wanted);
   }
 
  private:
@@ -175,11 +151,11 @@ TEST_P(Casts, ResetCountersOnTheSide) {
     };
     const QuantizedTensor rows = output(Granularity::row);
     const QuantizedTensor blocks = output(Granularity::block);
-    ASSERT_TRUE(resets_counters([&](CounterReset reset) {
+    ASSERT_TRUE(resets_counters(device(), [&](CounterReset reset) {
       const RowCastPlan plan = plan_row_cast(shape, DType::bfloat16, /*in_one_cluster=*/true);
       backend()->cast_rows({x.view(), local_form(rows, kRule), plan, reset});
     })) << join("cast_rows of ", shape);
-    ASSERT_TRUE(resets_counters([&](CounterReset reset) {
+    ASSERT_TRUE(resets_counters(device(), [&](CounterReset reset) {
       TileCastJob job = tile_cast(x, {local_form(blocks, kRule)});
       job.reset = reset;
       backend()->cast_tiles(job);

@@ -1,8 +1,11 @@
-// Cast jobs' forms, made from test tensors.
+// Cast jobs' forms, made from test tensors, and the checks that all such jobs share.
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 
+#include "harness/compare.h"
+#include "harness/reference.h"
 #include "harness/tensor.h"
 #include "plan/cast_jobs.h"
 
@@ -22,6 +25,30 @@ inline TileCastJob tile_cast(const Tensor& x, std::initializer_list<CastForm> fo
   TileCastJob job{.x = x.view(), .forms = {}, .reset = {}};
   for (const CastForm& form : forms) job.forms.at(job.form_count++) = form;
   return job;
+}
+
+inline Array folded(const Array& x, const Array& fold, Granularity granularity) {
+  return Array::generate(DType::float32, x.shape, [&](Index index) {
+    return x.value(index) * fold.value(reference::group_of(index, granularity));
+  });
+}
+
+/// Float32 sums of up to 128 terms, in any order.
+inline Verdict has_tile_sums(const Tensor& sums, const Array& x) {
+  const Reals values = reference::values(x);
+  const Reals sizes = reference::sums(reference::magnitudes(values), Granularity::column_tile);
+  return has_values("the column sums", sums, reference::sums(values, Granularity::column_tile),
+                    reference::times(sizes, kTileLength * 0x1p-24));
+}
+
+/// Runs `cast(reset)` on the middle of five words of poison.
+template <typename Cast>
+Verdict resets_counters(DeviceKind device, const Cast& cast) {
+  const Tensor words(device, DType::float32, {1, 1, 5});
+  Array wanted = words.read();
+  for (const int word : {1, 2, 3}) wanted.elements[word] = 0;
+  cast(CounterReset{static_cast<std::uint32_t*>(words.view().data) + 1, 3});
+  return has_bits("the counters", words, wanted);
 }
 
 }  // namespace octavo::test

@@ -53,6 +53,14 @@ Array Random::activations(DType dtype, Shape shape) {
   });
 }
 
+Array Random::gates(DType dtype, Shape shape) {
+  constexpr float kSizes[] = {0, 0.01F, 1, 3, 3, 6, 6, 20, 200};
+  return Array::generate(dtype, shape, [&](Index) {
+    const float size = pick(kSizes);
+    return size * uniform();
+  });
+}
+
 void Random::spoil(Array& array) {
   if (array.elements.empty()) return;
   constexpr float kInfinity = std::numeric_limits<float>::infinity();

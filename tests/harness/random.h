@@ -45,6 +45,8 @@ class Random {
   /// Finite input for a quantizer. Magnitudes differ from row to row and from column to column,
   /// many groups have their amax at an edge, and some hold only zeros or tiny values.
   Array activations(DType dtype, Shape shape);
+  /// Input for an activation: mostly where it bends, but also far out in both tails.
+  Array gates(DType dtype, Shape shape);
   /// Overwrites three elements of 16 or 32 bits with NaN and both infinities.
   void spoil(Array& array);
 
