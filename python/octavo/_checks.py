@@ -19,7 +19,7 @@ def check_dtype(operation: str, name: str, dtype: object, allowed: tuple[torch.d
         raise TypeError(f"octavo.{operation}: {name} is {dtype!r}, but must be {one_of(allowed)}")
 
 
-def _is_wrapper(kind: type) -> bool:
+def is_wrapper(kind: type) -> bool:
     """Such a subclass needs a rule for each operator. A collective's result unwraps itself."""
     return hasattr(kind, "__tensor_flatten__") and kind.__name__ != "AsyncCollectiveTensor"
 
@@ -30,7 +30,7 @@ def check_tensor(
     if not isinstance(tensor, torch.Tensor):
         kind = type(tensor).__name__
         raise TypeError(f"octavo.{operation}: {name} is a {kind}, but must be a tensor")
-    if type(tensor) not in PLAIN_TYPES and _is_wrapper(type(tensor)):
+    if type(tensor) not in PLAIN_TYPES and is_wrapper(type(tensor)):
         raise TypeError(
             f"octavo.{operation}: {name} is a {type(tensor).__name__}, but must be a plain tensor; "
             "unwrap it (a DTensor has .to_local() and .full_tensor()), or leave this layer "

@@ -11,11 +11,14 @@ import pytest
 import torch
 
 import octavo
+from decoders import ALL_FUSED, assert_as_accurate, recorded_fusions
 from octavo._train import memory, run
 from octavo._train.corpus import Corpus
 from octavo._train.rotary import rotate, rotation_table
 from octavo._train.settings import DEFAULTS
 from octavo._train.text import Text
+from passes import run_model
+from samples import RECIPES
 
 SMALL = replace(DEFAULTS["cpu"], width=32, layers=1, steps=40, batch=4, context=15)
 # Each byte tells its own place, and the next byte.
@@ -81,6 +84,20 @@ def test_fp8_is_the_same_model_with_all_but_its_head_converted(device):
     assert type(fp8.lm_head) is torch.nn.Linear
 
 
+def test_fp8_trains_fused_and_as_accurately_as_unfused(device):
+    plain, fused = (run.build_model(SMALL, p, torch.device(device)) for p in ("bf16", "FP8"))
+    tokens = torch.randint(256, (4, 15), device=device)
+
+    def results(model):
+        with torch.autocast(device, torch.bfloat16):
+            return run_model(model, tokens)
+
+    with recorded_fusions() as calls:
+        ours = results(fused)
+    assert calls == ALL_FUSED
+    assert_as_accurate(ours, results(octavo.convert(fused, fuse=False)), results(plain))
+
+
 def test_the_learning_rate_warms_up_decays_and_scales_with_width():
     settings = replace(DEFAULTS["cuda"], width=512, steps=1000)
     rates = [settings.learning_rate(step) for step in (1, 100, 550, 1000)]
@@ -88,7 +105,7 @@ def test_the_learning_rate_warms_up_decays_and_scales_with_width():
     assert DEFAULTS["cuda"].peak_learning_rate == pytest.approx(1.25e-4)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_both_precisions_learn_to_the_same_loss(device, recipe):
     settings = replace(SMALL, recipe=recipe)
     corpus = corpus_of(COUNTING[:23] * 100, settings, device)

@@ -112,7 +112,7 @@ def train(
         typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the weights and the batches."),
     ] = 0,
     recipe: Annotated[
-        str, typer.Option(metavar="NAME", help=f"The FP8 recipe: {' or '.join(RECIPES)}.")
+        str, typer.Option(metavar="NAME", help=f"The FP8 recipe: {', '.join(RECIPES)}.")
     ] = "rowwise",
     device: Annotated[
         str | None,

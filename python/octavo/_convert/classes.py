@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from octavo import nn
 from octavo._linear import linear
 
-_ORIGINALS: dict[type, type] = {nn.Linear: torch.nn.Linear}
+ORIGINALS: dict[type, type] = {nn.Linear: torch.nn.Linear}
 
 
 class _Conv1D(torch.nn.Module):
@@ -46,22 +46,33 @@ def features(layer: Any) -> tuple[int, int]:
     return layer.nx, layer.nf
 
 
-def _new_fp8_layer(original: type) -> object:
-    return object.__new__(_fp8_class(original))
+def _new_module(class_for: Callable[[type], type], original: type) -> object:
+    return object.__new__(class_for(original))
+
+
+def derive(
+    original: type,
+    bases: tuple[type, ...],
+    class_for: Callable[[type], type],
+    members: dict[str, object],
+) -> Any:
+    """A class to stand in for `original`, under its name. `class_for(original)` finds it again."""
+
+    def reduce(module: Any, _protocol: int) -> tuple[object, ...]:
+        # Pickle can't find a class that is made at run time by its name.
+        return _new_module, (class_for, original), module.__getstate__()
+
+    derived = type(original.__name__, bases, {"__reduce_ex__": reduce, **members})
+    ORIGINALS[derived] = original
+    return derived
 
 
 @functools.cache
 def _fp8_class(original: type) -> type:
     if original is torch.nn.Linear:
         return nn.Linear
-
-    def reduce(layer: Any, _protocol: int) -> tuple[object, ...]:
-        # Pickle can't find a class that is made at run time by its name.
-        return _new_fp8_layer, (original,), layer.__getstate__()
-
     bases = (original, nn.Linear) if issubclass(original, torch.nn.Linear) else (_Conv1D, original)
-    fp8 = type(original.__name__, bases, {"__reduce_ex__": reduce})
-    _ORIGINALS[fp8] = original
+    fp8: type = derive(original, bases, _fp8_class, {})
     return fp8
 
 
@@ -81,9 +92,9 @@ def make_fp8(layer: Any, recipe: str) -> None:
 
 def can_make_plain(layer: torch.nn.Module) -> bool:
     own_class = parametrize.type_before_parametrizations(layer)
-    return own_class in _ORIGINALS and "forward" not in vars(layer)
+    return own_class in ORIGINALS and "forward" not in vars(layer)
 
 
 def make_plain(layer: torch.nn.Module) -> None:
-    _change_class(layer, _ORIGINALS.__getitem__)
+    _change_class(layer, ORIGINALS.__getitem__)
     del layer.recipe

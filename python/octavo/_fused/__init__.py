@@ -15,9 +15,9 @@ from octavo._fused.signature import MOST_LAYERS, Settings
 from octavo._linear import linear
 from octavo._recipe import check_recipe
 
-__all__ = ["Norm", "can_fuse_norm", "gated_mlp", "project"]
+__all__ = ["ACTIVATIONS", "Norm", "can_fuse_norm", "gated_mlp", "project"]
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
@@ -116,10 +116,10 @@ def gated_mlp(
     """down(activation(gate(x)) * up(x)), with the parameters in the order gate, up, down."""
     _check_input("gated_mlp", x, norm, recipe)
     _check_counts("gated_mlp", len(weights), len(biases), (3,))
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(
             f"octavo.gated_mlp: activation is {activation!r}, but must be "
-            f"{one_of(tuple(_ACTIVATIONS))}"
+            f"{one_of(tuple(ACTIVATIONS))}"
         )
     gate, up, down = weights
     check_layer("gated_mlp", x.shape, gate, biases[0])
@@ -136,4 +136,4 @@ def gated_mlp(
     if _suits_kernels(hidden_features, _core.MOST_GATED_FEATURES):
         return _run(x, weights, biases, norm, activation, recipe)[2]
     gated, upped, _ = _run(x, weights[:2], biases[:2], norm, None, recipe)
-    return linear(_ACTIVATIONS[activation](gated) * upped, down, biases[2], recipe=recipe)
+    return linear(ACTIVATIONS[activation](gated) * upped, down, biases[2], recipe=recipe)

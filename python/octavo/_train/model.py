@@ -1,4 +1,7 @@
-"""A Llama-style language model over bytes, in plain PyTorch, to be run under bf16 autocast."""
+"""A Llama-style language model over bytes, in plain PyTorch, to be run under bf16 autocast.
+
+Its classes and their children are named as in transformers, which is how `convert` fuses them.
+"""
 
 import math
 
@@ -10,14 +13,15 @@ from octavo._train.rotary import rotate, rotation_table
 from octavo._train.settings import VOCABULARY, Settings
 
 
-class _Norm(nn.RMSNorm):
+class _RMSNorm(nn.RMSNorm):
     """Casts its output once, where autocast would cast it for each layer that reads it."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, eps=1e-5)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).bfloat16()
+        y = super().forward(x)
+        return y.bfloat16() if torch.is_autocast_enabled(x.device.type) else y
 
 
 class _Attention(nn.Module):
@@ -41,29 +45,30 @@ class _Attention(nn.Module):
         return y
 
 
-class _SwiGLU(nn.Module):
+class _MLP(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(settings.width, settings.hidden_width, bias=False)
         self.up_proj = nn.Linear(settings.width, settings.hidden_width, bias=False)
         self.down_proj = nn.Linear(settings.hidden_width, settings.width, bias=False)
+        self.act_fn = nn.SiLU()
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        y: Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
         return y
 
 
-class _Layer(nn.Module):
+class _DecoderLayer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.attention_norm = _Norm(settings.width)
-        self.attention = _Attention(settings)
-        self.mlp_norm = _Norm(settings.width)
-        self.mlp = _SwiGLU(settings)
+        self.input_layernorm = _RMSNorm(settings.width)
+        self.self_attn = _Attention(settings)
+        self.post_attention_layernorm = _RMSNorm(settings.width)
+        self.mlp = _MLP(settings)
 
     def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rotations)
-        y: Tensor = x + self.mlp(self.mlp_norm(x))
+        x = x + self.self_attn(self.input_layernorm(x), rotations)
+        y: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return y
 
 
@@ -79,8 +84,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         with device:
             self.embedding = nn.Embedding(VOCABULARY, settings.width)
-            self.layers = nn.ModuleList(_Layer(settings) for _ in range(settings.layers))
-            self.norm = _Norm(settings.width)
+            self.layers = nn.ModuleList(_DecoderLayer(settings) for _ in range(settings.layers))
+            self.norm = _RMSNorm(settings.width)
             self.lm_head = nn.Linear(settings.width, VOCABULARY, bias=False)
         rotations = rotation_table(settings.context, settings.head_width)
         self.register_buffer("rotations", rotations.to(device, torch.bfloat16), persistent=False)

@@ -1,0 +1,76 @@
+"""Whether a fusion may do a module's work in its place, without anyone being able to tell.
+
+These run at every call, since hooks and adapters come and go, and `torch.compile` traces them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import _has_any_global_hook
+
+from octavo._checks import is_wrapper
+
+KNOWN_FORWARDS: dict[type, object] = {}
+"""The forward of each class whose arithmetic Octavo knows. A subclass is not known."""
+
+
+def has_known_forward(kind: Any) -> bool:
+    return kind in KNOWN_FORWARDS and kind.forward is KNOWN_FORWARDS[kind]
+
+
+def is_unmodified(module: torch.nn.Module) -> bool:
+    return has_known_forward(type(module)) and "forward" not in module.__dict__
+
+
+def _only_records_output(hook: object) -> bool:
+    """Once it is asked for hidden states or attentions, transformers leaves such hooks for good."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def _is_watched(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _has_any_global_hook()
+    )
+
+
+def can_feed(module: torch.nn.Module) -> bool:
+    """Whether only the known forward would see what `module` is called with."""
+    if not is_unmodified(module) or _is_watched(module):
+        return False
+    hooks = module._forward_hooks
+    return not hooks or all(_only_records_output(hook) for hook in hooks.values())
+
+
+def can_skip(module: torch.nn.Module) -> bool:
+    """Whether a call of `module` is its known forward and nothing else."""
+    return is_unmodified(module) and not (module._forward_hooks or _is_watched(module))
+
+
+def parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor | None], str] | None:
+    """The weights, biases and one recipe of FP8 layers that can all be skipped. Otherwise None."""
+    recipe = getattr(layers[0], "recipe", None)
+    for layer in layers:
+        if not can_skip(layer) or getattr(layer, "recipe", None) != recipe:
+            return None
+    weights = [layer.weight for layer in layers]
+    if recipe is None or any(is_wrapper(type(weight)) for weight in weights):
+        return None
+    return weights, [layer.bias for layer in layers], recipe
+
+
+class Projected:
+    """Stands in for the input of several FP8 layers, and holds the output of each already."""
+
+    def __init__(
+        self, shape: torch.Size, layers: Sequence[torch.nn.Module], outputs: Sequence[Tensor]
+    ) -> None:
+        self.shape = shape
+        self._outputs = list(zip(layers, outputs, strict=True))
+
+    def output_of(self, layer: torch.nn.Module) -> Tensor:
+        return next(output for owner, output in self._outputs if owner is layer)
