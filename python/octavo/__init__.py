@@ -1,6 +1,7 @@
 """FP8 training and inference on NVIDIA Hopper GPUs."""
 
 from octavo import codec, nn
+from octavo._advise import advise
 from octavo._convert import convert, revert
 from octavo._linear import linear
 from octavo._matmul import matmul
@@ -8,4 +9,14 @@ from octavo._quantize import quantize
 from octavo._quantized import Quantized
 
 __version__ = "0.1.0"
-__all__ = ["Quantized", "codec", "convert", "linear", "matmul", "nn", "quantize", "revert"]
+__all__ = [
+    "Quantized",
+    "advise",
+    "codec",
+    "convert",
+    "linear",
+    "matmul",
+    "nn",
+    "quantize",
+    "revert",
+]

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import octavo
+from octavo._cli.advise import advise
 from octavo._cli.bench import bench
 from octavo._cli.train import train
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 
 
 app.command()(train)
+app.command()(advise)
 app.command()(bench)
 
 

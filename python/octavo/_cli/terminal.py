@@ -6,16 +6,12 @@ from typing import NoReturn
 import typer
 from rich.console import Console
 
+from octavo._printable import printable
+
 
 def console(*, stderr: bool = False) -> Console:
     """A console that prints strings as they are, so that a path with brackets stays a path."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def printable(text: str, encoding: str) -> str:
-    """`text` on one line, with control characters and what `encoding` lacks spelled as escapes."""
-    visible = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    return visible.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def note(message: str) -> None:

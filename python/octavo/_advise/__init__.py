@@ -1,0 +1,65 @@
+"""Says what `convert` would do to a model and what that would gain, from shapes alone."""
+
+from typing import SupportsIndex
+
+import torch
+
+from octavo import _core
+from octavo._advise.advice import Advice, Row
+from octavo._convert import classes
+from octavo._convert.arguments import check_filter, check_model, token_count
+from octavo._convert.decisions import Decision, Filter, decide
+from octavo._recipe import check_recipe
+
+
+def _carries_totals(decision: Decision) -> bool:
+    """A group's time and memory are counted once, with its first layer."""
+    return decision.group is None or decision.layer is decision.group.layers[0]
+
+
+def _row(decision: Decision) -> Row:
+    prediction = decision.prediction
+    saved = prediction.bf16_saved_bytes - prediction.fp8_saved_bytes
+    return Row(
+        decision.name,
+        *classes.features(decision.layer),
+        speedup=prediction.speedup,
+        convert=decision.convert,
+        reason=decision.reason,
+        saved_bytes=saved if decision.convert and _carries_totals(decision) else 0,
+    )
+
+
+def _joint_speedup(decisions: list[Decision]) -> float:
+    before = after = 0.0
+    for decision in filter(_carries_totals, decisions):
+        prediction = decision.prediction
+        before += prediction.bf16_seconds
+        after += prediction.fp8_seconds if decision.convert else prediction.bf16_seconds
+    return before / after if after else 1.0
+
+
+def advise(
+    model: torch.nn.Module,
+    recipe: str = "rowwise",
+    *,
+    filter: Filter | None = None,
+    tokens: SupportsIndex = 8192,
+) -> Advice:
+    """What `convert` would do with these arguments, and the predicted gain for each linear layer.
+
+    It needs no GPU and reads no weights, so `model` may be on the meta device. It is not changed.
+    The result prints as a table, and is a sequence of rows.
+    """
+    check_model("advise", model)
+    check_recipe("advise", recipe)
+    check_filter("advise", filter)
+    tokens = token_count("advise", tokens)
+    decisions = decide(model, recipe, filter=filter, tokens=tokens, fuse=True, force=False)
+    return Advice(
+        rows=tuple(map(_row, decisions)),
+        recipe=recipe,
+        tokens=tokens,
+        speedup=_joint_speedup(decisions),
+        cards=tuple(_core.calibration_cards()),
+    )

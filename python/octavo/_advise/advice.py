@@ -1,0 +1,115 @@
+"""What `advise` returns, for people and for programs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from octavo._printable import printable
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+# Each heading, and how its column is aligned.
+_COLUMNS = {
+    "layer": "<",
+    "count": ">",
+    "in": ">",
+    "out": ">",
+    "speed-up": ">",
+    "MiB saved": ">",
+    "convert": "<",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    in_features: int
+    out_features: int
+    speedup: float
+    """Of both passes over bf16's, in eager mode. The layers of a fused group have the group's."""
+    convert: bool
+    reason: str
+    saved_bytes: int
+    """How much less is kept for the backward pass. A fused group's is on its first layer."""
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f}"
+
+
+def _cells(pattern: str, alike: list[Row]) -> tuple[str, ...]:
+    row = alike[0]
+    name = pattern if len(alike) > 1 else row.name
+    return (
+        printable(name, "utf-8") or "(the layer)",
+        str(len(alike)),
+        str(row.in_features),
+        str(row.out_features),
+        f"{row.speedup:.2f}x",
+        _mebibytes(row.saved_bytes * len(alike)) if row.saved_bytes else "",
+        f"{'yes' if row.convert else 'no'}: {row.reason}",
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Advice:
+    rows: tuple[Row, ...]
+    recipe: str
+    tokens: int
+    speedup: float
+    """Of all the linear layers together, with what is fused into them."""
+    cards: tuple[str, ...]
+    """The GPUs on which the cost model was calibrated."""
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(row.saved_bytes for row in self.rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index]
+
+    def __repr__(self) -> str:
+        body = [*self._table(), "", *self._summary()] if self.rows else ["No linear layers."]
+        return "\n".join([*body, f"Predicted from measurements on: {', '.join(self.cards)}."])
+
+    def _table(self) -> Iterator[str]:
+        """Layers that differ only in an index in their names share a line."""
+        folded = defaultdict(list)
+        for row in self.rows:
+            folded[replace(row, name=_INDEX.sub("*", row.name))].append(row)
+        lines = [tuple(_COLUMNS), *(_cells(key.name, alike) for key, alike in folded.items())]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            cells = zip(line, _COLUMNS.values(), widths, strict=True)
+            yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+
+    def _summary(self) -> Iterator[str]:
+        taken = sum(row.convert for row in self.rows)
+        yield (
+            f"With {self.recipe} at {self.tokens} tokens a call, convert takes {taken} of "
+            f"{len(self)} linear layers."
+        )
+        if taken:
+            yield (
+                f"Together they run {self.speedup:.2f}x as fast as in bf16. Attention, the loss "
+                "and the optimizer are not counted."
+            )
+            change = "more" if self.saved_bytes < 0 else "less"
+            yield f"The backward pass needs {_mebibytes(abs(self.saved_bytes))} MiB {change}."
+
+
+def as_json(advice: Advice) -> dict[str, object]:
+    return {
+        "recipe": advice.recipe,
+        "tokens": advice.tokens,
+        "speedup": advice.speedup,
+        "saved_bytes": advice.saved_bytes,
+        "cards": advice.cards,
+        "layers": [asdict(row) for row in advice],
+    }

@@ -1,0 +1,146 @@
+"""advise says what convert does, and both judge a fusable group as a whole."""
+
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import ModuleDict, Sequential
+
+import octavo
+from decoders import config_of, decoder, fusions_of
+from octavo import _core
+from samples import RECIPES, each
+
+QKV, MLP = ["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj", "down_proj"]
+ROWWISE = _core.Recipe.rowwise
+
+
+def layer(in_features=4096, out_features=14336):
+    return torch.nn.Linear(in_features, out_features, device="meta")
+
+
+def llama(width=4096, layers=1, **options):
+    sizes = {"hidden_size": width, "intermediate_size": width * 7 // 2, "head_dim": width // 8 * 2}
+    config = config_of("llama", num_hidden_layers=layers, **sizes, **options)
+    with torch.device("meta"):
+        return pytest.importorskip("transformers").AutoModelForCausalLM.from_config(config)
+
+
+def by_last_name(advice):
+    return {row.name.rpartition(".")[2]: row for row in advice}
+
+
+def in_fp8(model):
+    return [name for name, module in model.named_modules() if hasattr(module, "recipe")]
+
+
+@each("recipe", RECIPES)
+@each(("width", "tokens"), [(64, 8192), (1024, 8192), (2048, 4096), (4096, 64), (4096, 16384)])
+def test_it_changes_nothing_and_names_the_layers_that_convert_takes(recipe, width, tokens):
+    model = llama(width)
+    before = [(type(module), set(vars(module))) for module in model.modules()]
+    advice = octavo.advise(model, recipe, tokens=tokens)
+    assert [(type(module), set(vars(module))) for module in model.modules()] == before
+    with warnings.catch_warnings(action="ignore"):
+        octavo.convert(model, recipe, tokens=tokens)
+    assert [row.name for row in advice if row.convert] == in_fp8(model)
+    assert all(row.speedup <= 1 for row in advice if "too small to gain" in row.reason)
+    assert (advice.speedup > 1) == bool(in_fp8(model))
+
+
+def test_a_group_shares_one_prediction_and_counts_its_memory_once():
+    advice = octavo.advise(llama())
+    rows = by_last_name(advice)
+    predictions = [
+        (QKV, _core.predict_projections(ROWWISE, 8192, 4096, [4096, 2048, 2048], True, False)),
+        (["o_proj"], _core.predict_projections(ROWWISE, 8192, 4096, [4096], False, True)),
+        (MLP, _core.predict_gated_mlp(ROWWISE, 8192, 4096, 14336, True)),
+    ]
+    for names, prediction in predictions:
+        assert {rows[name].speedup for name in names} == {prediction.speedup}
+        saved = sum(rows[name].saved_bytes for name in names)
+        assert saved == prediction.bf16_saved_bytes - prediction.fp8_saved_bytes
+    assert rows["o_proj"].saved_bytes < 0 < advice.saved_bytes
+    assert rows["up_proj"].reason == "gains in a fused MLP with the norm"
+    assert (rows["lm_head"].convert, rows["lm_head"].reason) == (False, "in an output head")
+
+
+@each(
+    ("options", "taken", "fusions"),
+    [
+        ({}, QKV + MLP, ["norm+qkv", "norm+mlp"]),
+        ({"filter": lambda _, name: "k_proj" not in name}, MLP, ["norm+mlp"]),
+        ({"fuse": False}, [], []),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:octavo.convert left")
+def test_layers_that_gain_only_together_are_taken_only_together(
+    monkeypatch, options, taken, fusions
+):
+    def predict(_recipe, _tokens, _in_features, out_features, *_):
+        is_group = not isinstance(out_features, list) or len(out_features) == 3
+        return SimpleNamespace(gains=is_group, speedup=2 if is_group else 0.5)
+
+    monkeypatch.setattr(_core, "predict_projections", predict)
+    monkeypatch.setattr(_core, "predict_gated_mlp", predict)
+    model = octavo.convert(decoder(), **options)
+    assert [name.rpartition(".")[2] for name in in_fp8(model)] == taken
+    assert fusions_of(model) == fusions
+
+
+def test_what_cannot_fuse_is_judged_as_it_will_run():
+    assert by_last_name(octavo.advise(llama(hidden_act="relu")))["up_proj"].reason == (
+        "gains on its own"
+    )
+    assert by_last_name(octavo.advise(llama(4100)))["q_proj"].reason == "gains in fused q, k, v"
+    gated = octavo.nn.GatedMLP(4096, 14336, device="meta")
+    assert {row.reason for row in octavo.advise(gated)} == {"gains in a fused MLP"}
+
+
+def test_the_copy_is_extra_where_the_input_is_kept_anyway():
+    model = Sequential(layer(), torch.nn.ReLU(), layer(), torch.nn.GELU(), layer())
+    first, after_relu, after_gelu = (row.saved_bytes for row in octavo.advise(model))
+    one_byte_each = 8192 * 4096
+    assert first == after_gelu == pytest.approx(one_byte_each, rel=0.01)
+    assert after_relu == pytest.approx(-one_byte_each, rel=0.01)
+
+
+def test_layers_without_a_size_get_a_row_too():
+    (lazy,) = octavo.advise(torch.nn.LazyLinear(8))
+    assert (lazy.convert, lazy.reason) == (False, "lazy and not yet run")
+    assert str(octavo.advise(torch.nn.ReLU())).startswith("No linear layers.")
+
+
+def test_the_table_folds_alike_layers_and_names_the_cards():
+    advice = octavo.advise(llama(layers=12))
+    lines = str(advice).splitlines()
+    assert (len(advice), len(lines)) == (12 * 7 + 1, 14)
+    assert lines[5].split()[:5] == [
+        "model.layers.*.mlp.gate_proj",
+        "12",
+        "4096",
+        "14336",
+        f"{advice[4].speedup:.2f}x",
+    ]
+    assert advice.cards
+    assert all(card in lines[-1] for card in advice.cards)
+
+
+def test_a_name_stays_text_in_the_table():
+    table = str(octavo.advise(ModuleDict({"[red]a\x1b[2J\nb": layer()})))
+    assert table.splitlines()[1].startswith(r"[red]a\x1b[2J\nb  ")
+
+
+@each(
+    ("arguments", "message"),
+    [
+        ({"model": "llama"}, "model is a str"),
+        ({"recipe": "best"}, "recipe is 'best'"),
+        ({"filter": 3}, "filter is a int"),
+        ({"tokens": 0}, "tokens is 0"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=rf"octavo\.advise: {message}"):
+        octavo.advise(**{"model": layer(), **arguments})
