@@ -48,7 +48,7 @@ struct HostTerms {
 struct StepWork {
   DeviceTerms device;
   HostTerms host;
-  double saved_bytes = 0;  ///< of 16-bit activations or their codes; scales are left out
+  double saved_bytes = 0;  ///< of 16-bit activations or their codes, without scales and padding
 };
 
 /// With no recipe, the work of PyTorch's and transformers' modules in bf16.

@@ -1,0 +1,152 @@
+"""Calibrates the cost model: measure on each machine, fit, build, and check."""
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+
+from calibration import header, shapes
+from calibration.fit import Fit, fit, slow_host
+from calibration.measurements import BF16, METHODS, Block, Machine
+from calibration.timing import time_block
+from files import ROOT, fail, read_json, write_whole
+from octavo import _core
+from octavo._bench.harness import OctavoFailedError
+from octavo._cli.devices import choose_device, device_name
+from octavo._recipe import RECIPES
+
+HEADER = ROOT / "src/plan/calibration.h"
+TOLERANCE = 0.15
+LEAST_WITHIN_TOLERANCE = 27
+# The longest that a host has been seen to take for both passes of a `rowwise` layer.
+SLOW_LAYER_MICROSECONDS = 500
+
+
+def _device(wanted: str) -> torch.device:
+    torch.manual_seed(0)
+    return choose_device("calibration", wanted)
+
+
+def measure(out: Path, device: str) -> None:
+    """Times bf16 and each recipe on a GPU. The file is written anew after each block."""
+    target = _device(device)
+    machine = Machine(device_name(target))
+    write_whole(out, machine.to_json())
+    for block in shapes.CALIBRATION if target.type == "cuda" else shapes.CPU_CALIBRATION:
+        seconds = time_block(block, list(RECIPES), target)
+        machine.seconds[block] = {method: round(value, 7) for method, value in seconds.items()}
+        write_whole(out, machine.to_json())
+        times = ", ".join(f"{method} {value * 1e6:.0f} us" for method, value in seconds.items())
+        print(f"{block}: {times}", flush=True)
+
+
+def _parse_machine(document: Any) -> Machine:
+    machine = Machine.from_json(document)
+    if machine.card == "CPU":
+        raise ValueError("its times are a CPU's, and say nothing about a GPU")
+    if not machine.seconds.keys() > set(shapes.HOST_BOUND):
+        raise ValueError("it ends before the first block that keeps the GPU busy")
+    return machine
+
+
+def _print_errors(machine: Machine, fitted: Fit, host_scale: float) -> None:
+    print(f"{machine.card}, whose host takes {host_scale:.2f} of the fitted time")
+    for method in METHODS:
+        errors = {
+            block: fitted.factors[method].seconds(block.work(method), host_scale) / times[method]
+            - 1
+            for block, times in machine.seconds.items()
+        }
+        median = statistics.median(map(abs, errors.values()))
+        worst = sorted(errors, key=lambda block: -abs(errors[block]))[:3]
+        largest = "; ".join(f"{errors[block]:+.1%} at {block}" for block in worst)
+        print(f"  {method}: median error {median:.1%}; {largest}")
+
+
+def fit_header(files: Sequence[Path], out: Path, slow_layer_us: float) -> None:
+    """Fits the factors to what `measure` wrote, and writes their header."""
+    if not 0 <= slow_layer_us < math.inf:
+        fail(f"--slow-layer-us is {slow_layer_us}, but must be 0 or more")
+    machines = [read_json(file, "calibrate.py measure", _parse_machine) for file in files]
+    fitted = fit(machines)
+    for machine, host_scale in zip(machines, fitted.host_scales, strict=True):
+        _print_errors(machine, fitted, host_scale)
+    slow = slow_host(fitted, slow_layer_us * 1e-6)
+    write_whole(out, header.render((machine.card for machine in machines), slow, fitted.factors))
+    print(f"Wrote {out}, for hosts that take up to {slow:.2f} of the fitted time.")
+
+
+def _compare(layer: Block, recipe: str, device: torch.device) -> float:
+    """Prints a row, and returns the relative error of the predicted speed-up."""
+    seconds = time_block(layer, [recipe], device)
+    measured = seconds[BF16] / seconds[recipe]
+    predicted = _core.predict_projections(
+        RECIPES[recipe], layer.tokens, layer.features, list(layer.widths), False, False
+    )
+    error = predicted.speedup / measured - 1
+    times = predicted.bf16_seconds, seconds[BF16], predicted.fp8_seconds, seconds[recipe]
+    print(
+        f"{layer!s:<20}{''.join(f'{value * 1e6:>10.0f}' for value in times)}"
+        f"{predicted.speedup:>10.2f}{measured:>10.2f}{error:>+8.1%}{'  taken' * predicted.gains}",
+        flush=True,
+    )
+    return error
+
+
+def check(recipe: str, seed: int, device: str) -> None:
+    """Compares the compiled model with layers that it wasn't fitted to, on a GPU."""
+    target = _device(device)
+    if target.type != "cuda":
+        fail("check needs a GPU: a CPU's times say nothing about the cost model")
+    print(f"{device_name(target)}; calibrated on {', '.join(_core.calibration_cards())}")
+    print(f"{'':<20}{'bf16, us':>20}{f'{recipe}, us':>20}{'speed-up':>20}")
+    print(f"{'tokens,in,out':<20}{' predicted  measured' * 3}{'error':>8}")
+    errors = [_compare(layer, recipe, target) for layer in shapes.unseen_layers(seed)]
+    within = sum(abs(error) <= TOLERANCE for error in errors)
+    print(f"{within} of {len(errors)} speed-ups are predicted within {TOLERANCE:.0%}.")
+    if within < LEAST_WITHIN_TOLERANCE:
+        fail(f"at least {LEAST_WITHIN_TOLERANCE} have to be; measure and fit again")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+
+    def command(name: str, run: Any) -> argparse.ArgumentParser:
+        options = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        options.set_defaults(run=run)
+        return options
+
+    measuring = command("measure", measure)
+    measuring.add_argument("out", type=Path, metavar="OUT.json")
+    fitting = command("fit", fit_header)
+    fitting.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    fitting.add_argument("--out", type=Path, default=HEADER, help="default: the one in the source")
+    fitting.add_argument(
+        "--slow-layer-us",
+        type=float,
+        default=SLOW_LAYER_MICROSECONDS,
+        help="a rowwise layer's host time on the slowest machine known; default: %(default)s",
+    )
+    checking = command("check", check)
+    checking.add_argument("--recipe", choices=list(RECIPES), default="rowwise")
+    checking.add_argument("--seed", type=int, default=0, help="draws the layers")
+    for on_gpu in measuring, checking:
+        on_gpu.add_argument("--device", default="cuda", help="cuda or cuda:N")
+
+    options = vars(parser.parse_args(arguments))
+    try:
+        options.pop("run")(**options)
+    except OctavoFailedError as error:
+        fail(str(error))
+    except typer.Exit as error:
+        raise SystemExit(error.exit_code) from None
+
+
+if __name__ == "__main__":
+    main()

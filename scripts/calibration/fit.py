@@ -1,0 +1,97 @@
+"""Finds the factors with which the core's formulas come closest to the measured times."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calibration.measurements import METHODS, Machine
+from calibration.shapes import HOST_BOUND
+from octavo import _core
+
+Vector = NDArray[np.float64]
+
+# A factor of e costs as much as one time that is off by this share. It holds at 1 the factors
+# that the measurements say little about.
+_PULL_TO_NOMINAL = 0.05
+# Beyond this share an error counts in proportion, not squared: a disturbed time bends little.
+_OUTLIER = 0.05
+_STEPS = 60
+_STEP_LENGTH = 0.3
+_DIFFERENCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Factors:
+    device: dict[str, float]
+    host: dict[str, float]
+
+    def seconds(self, work: _core.StepWork, host_scale: float = 1) -> float:
+        host = {term: factor * host_scale for term, factor in self.host.items()}
+        return work.seconds(self.device, host)
+
+
+@dataclass(frozen=True)
+class Fit:
+    factors: dict[str, Factors]
+    """For each method."""
+    host_scales: list[float]
+    """How many times as long as the factors say each machine's host takes."""
+
+
+def _host_scales(machines: Sequence[Machine]) -> list[float]:
+    times = [
+        statistics.geometric_mean(
+            seconds for block in HOST_BOUND for seconds in machine.seconds[block].values()
+        )
+        for machine in machines
+    ]
+    return [time / statistics.geometric_mean(times) for time in times]
+
+
+def _minimize(errors: Callable[[Vector], Vector], count: int) -> Vector:
+    """Gauss-Newton from zero, in short steps because a step's time has a corner."""
+    point, identity = np.zeros(count), np.eye(count)
+    for _ in range(_STEPS):
+        here = errors(point)
+        slopes = np.stack([errors(point + _DIFFERENCE * axis) - here for axis in identity], axis=1)
+        weights = np.sqrt(_OUTLIER / np.maximum(np.abs(here), _OUTLIER))
+        matrix = np.vstack([slopes / _DIFFERENCE * weights[:, None], _PULL_TO_NOMINAL * identity])
+        target = np.concatenate([here * weights, _PULL_TO_NOMINAL * point])
+        point = point - _STEP_LENGTH * np.linalg.lstsq(matrix, target, rcond=None)[0]
+    return point
+
+
+def _fit_method(method: str, machines: Sequence[Machine], host_scales: Sequence[float]) -> Factors:
+    samples = [
+        (block.work(method), host_scale, seconds[method])
+        for machine, host_scale in zip(machines, host_scales, strict=True)
+        for block, seconds in machine.seconds.items()
+    ]
+    terms = samples[0][0]
+
+    def factors_at(logarithms: Vector) -> Factors:
+        values = map(math.exp, logarithms)
+        device = {term: next(values) for term in terms.device}
+        return Factors(device, {term: next(values) for term in terms.host})
+
+    def errors(logarithms: Vector) -> Vector:
+        factors = factors_at(logarithms)
+        return np.log([factors.seconds(work, scale) / seconds for work, scale, seconds in samples])
+
+    return factors_at(_minimize(errors, len(terms.device) + len(terms.host)))
+
+
+def fit(machines: Sequence[Machine]) -> Fit:
+    """Cards share the device's factors. Hosts share theirs up to a scale."""
+    scales = _host_scales(machines)
+    return Fit({method: _fit_method(method, machines, scales) for method in METHODS}, scales)
+
+
+def slow_host(fitted: Fit, slow_layer_seconds: float) -> float:
+    """The scale of the slowest host: one of those measured, or the slowest that is known."""
+    layer_seconds = fitted.factors["rowwise"].seconds(HOST_BOUND[0].work("rowwise"))
+    return max(*fitted.host_scales, slow_layer_seconds / layer_seconds)

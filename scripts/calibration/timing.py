@@ -1,0 +1,100 @@
+"""Times a block with the harness of `octavo bench`, the way that its `linear` suite does."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module, ModuleList, Parameter
+from torch.nn.functional import silu
+
+from calibration.measurements import BF16, Block
+from octavo._bench.harness import measure
+from octavo._bench.reference import check_close
+from octavo._bench.suite import SHORT_TURN_SECONDS, Case, Contender, Decibels, Trial
+from octavo._bench.suites.linear import LAYERS, layer_case
+from octavo._bench.timers import Outputs, WallClock
+from octavo._fused import Norm, gated_mlp, project
+
+_EPSILON = 1e-6
+_CHECKED_ROWS = 64
+# A gradient passes through three FP8 products, and keeps about 20 dB.
+_FLOOR_DB = 15
+
+
+class BlockModule(Module):
+    """A block, which runs as transformers writes it or fused in a recipe."""
+
+    def __init__(self, block: Block, method: str, device: torch.device) -> None:
+        super().__init__()
+        self.block, self.method = block, method
+        sizes = [(block.features, width) for width in block.widths]
+        if block.gated:
+            sizes = [sizes[0], sizes[0], sizes[0][::-1]]
+        self.layers = ModuleList(Linear(*size, False, device, torch.bfloat16) for size in sizes)
+        ones = torch.ones(block.features, dtype=torch.bfloat16, device=device)
+        self.norm_weight = Parameter(ones) if block.normalized else None
+
+    def forward(self, x: Tensor) -> Outputs:
+        return self.plain(x) if self.method == BF16 else self.fused(x)
+
+    def plain(self, x: Tensor) -> Outputs:
+        if self.norm_weight is not None:
+            wide = x.float()
+            inverse_rms = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + _EPSILON)
+            x = self.norm_weight * (wide * inverse_rms).to(x.dtype)
+        if not self.block.gated:
+            return tuple(layer(x) for layer in self.layers)
+        gate, up, down = self.layers
+        return (down(silu(gate(x)) * up(x)),)
+
+    def fused(self, x: Tensor) -> Outputs:
+        weights: list[Tensor] = [layer.weight for layer in self.layers]  # type: ignore[misc]
+        biases = [None] * len(weights)
+        norm = None if self.norm_weight is None else Norm(self.norm_weight, _EPSILON)
+        if not self.block.gated:
+            return project(x, weights, biases, norm=norm, recipe=self.method)
+        y = gated_mlp(x, weights, biases, norm=norm, activation="silu", recipe=self.method)
+        return (y,)
+
+
+def _trial(block: Block, method: str, device: torch.device) -> Trial:
+    normal = partial(torch.randn, block.tokens, dtype=torch.bfloat16, device=device)
+    copies = [BlockModule(block, method, device) for _ in range(LAYERS)]
+    inputs = [normal(block.features, requires_grad=True) for _ in copies]
+    leaves = [*inputs, *(parameter for each in copies for parameter in each.parameters())]
+    out_widths = (block.features,) if block.gated else block.widths
+    incoming = [normal(width) for _ in copies for width in out_widths]
+
+    def step() -> Outputs:
+        outputs = [y for each, x in zip(copies, inputs, strict=True) for y in each(x)]
+        return outputs[0], torch.autograd.grad(outputs, leaves, incoming)[0]
+
+    def check(outputs: Outputs) -> Decibels:
+        rows = slice(None, None, max(block.tokens // _CHECKED_ROWS, 1))
+        x = inputs[0][rows].detach().requires_grad_()
+        expected = copies[0].plain(x)
+        gradients = [gradient[rows] for gradient in incoming[: len(expected)]]
+        (x_gradient,) = torch.autograd.grad(expected, x, gradients)
+        return {
+            "Y": check_close("Y", outputs[0][rows], expected[0].float(), _FLOOR_DB),
+            "dX": check_close("dX", outputs[1][rows], x_gradient.float(), _FLOOR_DB),
+        }
+
+    return Trial([step], check, copies=LAYERS)
+
+
+def time_block(block: Block, recipes: Sequence[str], device: torch.device) -> dict[str, float]:
+    """The seconds that both passes take in bf16 and in each recipe."""
+    names = {BF16: BF16} | {recipe: f"octavo {recipe}" for recipe in recipes}
+    if block.is_plain_layer:
+        case = layer_case(block.shape, device, recipes)
+    else:
+        contenders = [
+            Contender(names[each], partial(_trial, block, each, device)) for each in names
+        ]
+        case = Case(block.shape, 0, contenders)
+    result = measure(case, device, WallClock, SHORT_TURN_SECONDS)
+    if result.left_out:
+        raise RuntimeError(f"bf16 at {block}: {result.left_out[BF16]}")
+    return {method: result.timings[name].median for method, name in names.items()}

@@ -1,0 +1,148 @@
+"""Makes the table and the heat map of "Will my model gain?"."""
+
+import argparse
+import itertools
+import math
+import re
+from collections.abc import Callable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from files import ROOT, read_json, write_whole
+from octavo import _core
+from octavo._bench.suites.grid import FORCED, TAKEN
+
+PAGES = (ROOT / "docs/will-my-model-gain.md", ROOT / "README.md")
+HEAT_MAP = ROOT / "docs/gain.svg"
+TABLE_HEAD = (
+    "| tokens a call | smallest square layer | smallest transformer | all of its layers from |"
+)
+TOKENS = (1024, 2048, 4096, 8192, 16384, 32768, 65536)
+_WIDTHS = range(16384, 0, -256)
+_RECIPE = _core.Recipe.rowwise
+
+
+def _layer_gains(tokens: int, width: int) -> bool:
+    return _core.predict_projections(_RECIPE, tokens, width, [width], False, False).gains
+
+
+def _mlp_gains(tokens: int, width: int) -> bool:
+    return _core.predict_gated_mlp(_RECIPE, tokens, width, width * 7 // 2, True).gains
+
+
+def _every_part_gains(tokens: int, width: int) -> bool:
+    widths = [width, width // 4, width // 4]
+    attention = _core.predict_projections(_RECIPE, tokens, width, widths, True, False)
+    return attention.gains and _mlp_gains(tokens, width) and _layer_gains(tokens, width)
+
+
+def _least_width(gains: Callable[[int, int], bool], tokens: int) -> str:
+    """From which on every width gains."""
+    gaining = list(itertools.takewhile(lambda width: gains(tokens, width), _WIDTHS))
+    return f"{gaining[-1]} wide" if gaining else "none"
+
+
+def table() -> str:
+    rules = _layer_gains, _mlp_gains, _every_part_gains
+    rows = ([str(tokens), *(_least_width(rule, tokens) for rule in rules)] for tokens in TOKENS)
+    lines = [TABLE_HEAD, "| --- | --- | --- | --- |", *(f"| {' | '.join(row)} |" for row in rows)]
+    return "\n".join(lines) + "\n"
+
+
+def with_table(page: str) -> str:
+    """The page, with today's table in the place of any that has its head."""
+    return re.sub(rf"{re.escape(TABLE_HEAD)}\n(\|.*\n)*", lambda _: table(), page)
+
+
+class Cell(NamedTuple):
+    speedup: float
+    taken: bool
+
+
+class Grid(NamedTuple):
+    card: str
+    cells: dict[tuple[int, int], Cell]
+    """By width and tokens."""
+
+
+def _parse_grid(document: Any) -> Grid:
+    cells = {}
+    for case in document["suites"]["grid"]["cases"]:
+        tokens, width, out_features = map(int, case["shape"])
+        if case["series"] in (TAKEN, FORCED) and width == out_features:
+            plain, ours = (case["timings"][n]["median_seconds"] for n in ("bf16", "octavo rowwise"))
+            if not (0 < plain < math.inf and 0 < ours < math.inf):
+                raise ValueError(f"the times at {case['shape']} aren't positive")
+            cells[width, tokens] = Cell(plain / ours, case["series"] == TAKEN)
+    if not cells:
+        raise ValueError("it has no square layer")
+    return Grid(str(document["device"]), cells)
+
+
+_CELL_WIDTH, _CELL_HEIGHT, _LEFT, _TOP, _BOTTOM = 64, 34, 64, 56, 52
+# Told apart with any kind of colour vision, and light enough for black figures.
+_LOSS, _GAIN = (240, 150, 70), (80, 160, 230)
+
+
+def _colour(speedup: float) -> str:
+    """White at 1, and strongest at half and at twice the speed."""
+    strength = min(abs(math.log2(speedup)), 1)
+    channels = (255 + (full - 255) * strength for full in (_GAIN if speedup > 1 else _LOSS))
+    return "#" + "".join(f"{round(channel):02x}" for channel in channels)
+
+
+def _text(x: float, y: float, text: object) -> str:
+    return f'<text x="{x:g}" y="{y:g}">{escape(str(text))}</text>'
+
+
+def heat_map(grid: Grid) -> str:
+    widths = sorted({width for width, _ in grid.cells}, reverse=True)
+    counts = sorted({tokens for _, tokens in grid.cells})
+    xs = {tokens: _LEFT + (index + 0.5) * _CELL_WIDTH for index, tokens in enumerate(counts)}
+    ys = {width: _TOP + (index + 0.5) * _CELL_HEIGHT for index, width in enumerate(widths)}
+    right = _LEFT + max(len(counts), 8) * _CELL_WIDTH + 8
+    bottom = _TOP + len(widths) * _CELL_HEIGHT
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right}" height="{bottom + _BOTTOM}" '
+        'font-family="sans-serif" font-size="13" text-anchor="middle">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        _text(right / 2, 20, f"Speed of a square rowwise layer beside bf16, on {grid.card}"),
+        _text(right / 2, 38, "convert takes the framed ones"),
+        _text(_LEFT / 2, _TOP - 4, "width"),
+        _text((xs[counts[0]] + xs[counts[-1]]) / 2, bottom + 40, "tokens"),
+        *(_text(x, bottom + 18, tokens) for tokens, x in xs.items()),
+        *(_text(_LEFT / 2, y + 5, width) for width, y in ys.items()),
+    ]
+    for (width, tokens), cell in sorted(grid.cells.items()):
+        x, y = xs[tokens], ys[width]
+        frame = ' stroke="black" stroke-width="1.5"' * cell.taken
+        parts.append(
+            f'<rect x="{x - _CELL_WIDTH / 2 + 2:g}" y="{y - _CELL_HEIGHT / 2 + 2:g}" '
+            f'width="{_CELL_WIDTH - 4}" height="{_CELL_HEIGHT - 4}" '
+            f'fill="{_colour(cell.speedup)}"{frame}/>{_text(x, y + 5, f"{cell.speedup:.2f}")}'
+        )
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    printing = commands.add_parser("table", help="prints the cost model's table")
+    printing.add_argument("--update", action="store_true", help="also in the page and the README")
+    drawing = commands.add_parser("heat-map", help="draws what `octavo bench grid --json` printed")
+    drawing.add_argument("grid", type=Path, metavar="GRID.json")
+    drawing.add_argument("--out", type=Path, default=HEAT_MAP, help="default: the one in docs")
+    options = parser.parse_args(arguments)
+
+    if options.command == "heat-map":
+        grid = read_json(options.grid, "octavo bench grid --json", _parse_grid)
+        write_whole(options.out, heat_map(grid))
+        return
+    print(table(), end="")
+    for page in PAGES if options.update else ():
+        write_whole(page, with_table(page.read_text(encoding="utf-8")))
+
+
+if __name__ == "__main__":
+    main()
