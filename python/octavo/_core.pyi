@@ -113,9 +113,6 @@ def cast_gradient(
     column_scales: Tensor,
     /,
 ) -> None: ...
-def predict_linear_speedup(
-    recipe: Recipe, tokens: int, in_features: int, out_features: int, /
-) -> float: ...
 
 class Prediction:
     speedup: float

@@ -72,9 +72,6 @@ void define_predictions(nb::module_& module) {
         return predict(gated_mlp(tokens, features, hidden, normalized), recipe);
       },
       "recipe"_a, "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a);
-  module.def("predict_linear_speedup", [](Recipe recipe, Size tokens, Size in, Size out) {
-    return predict(projections(tokens, in, {out}, false, false), recipe).speedup();
-  });
   module.def("calibration_cards", calibration_cards);
 }
 
