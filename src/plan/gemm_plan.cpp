@@ -16,14 +16,13 @@ constexpr double kTurnaroundClocks = 300;
 constexpr double kEpilogueClocksPerColumn = 4;
 constexpr double kTileOverheadClocks = 400;
 constexpr double kClusterLaunchClocks = 600;
-// Multicast halves the reads of b, and the power that this saves comes back as clock speed.
-constexpr double kMulticastSpeedup = 1.01;
 // What the L2 cache delivers to the whole GPU, and at most to one multiprocessor.
 constexpr double kL2BytesPerClock = 6400;
 constexpr double kL2BytesPerClockEach = 60;
+constexpr double kMemoryBytesPerClock = 2700;
 // A split product writes its partial sums, and a second kernel reads them.
-constexpr double kSplitLaunchClocks = 4000;
-constexpr double kPartialSumsPerClock = 300;
+constexpr double kSplitLaunchClocks = 5500;
+constexpr double kPartialSumsPerClock = 240;
 // A wave of the widest tiles is then about square, which needs the fewest operand rows.
 constexpr int kBandColumns = 2048;
 
@@ -57,7 +56,9 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
   const double tile =
       static_cast<double>(steps) * step + kEpilogueClocksPerColumn * columns + kTileOverheadClocks;
   double clocks = static_cast<double>(ceil_div(tickets(out, plan), plan.clusters)) * tile;
-  if (plan.cluster_size > 1) clocks = clocks / kMulticastSpeedup + kClusterLaunchClocks;
+  const auto operand_rows = static_cast<double>(out.batches * out.rows + out.columns);
+  clocks = std::max(clocks, operand_rows * static_cast<double>(k) / kMemoryBytesPerClock);
+  if (plan.cluster_size > 1) clocks += kClusterLaunchClocks;
   if (plan.splits == 1) return clocks;
   return clocks + kSplitLaunchClocks +
          static_cast<double>(out.elements()) * plan.splits / kPartialSumsPerClock;
@@ -69,7 +70,7 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors) {
   for (const int tile_columns : {256, 192, 128, 64}) {
     for (const int cluster_size : {2, 1}) {
       const std::int64_t clusters = multiprocessors / cluster_size;
-      if (clusters == 0) continue;
+      if (clusters == 0 || out.rows <= kGemmTileRows * (cluster_size - 1)) continue;
       GemmPlan plan{tile_columns, cluster_size, kBandColumns / tile_columns};
       for (const int splits : {1, most_splits(out, k, clusters / tickets(out, plan))}) {
         plan.splits = splits;

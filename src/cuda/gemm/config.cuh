@@ -33,7 +33,7 @@ static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 504,
               "the consumers would wait for ever for their registers");
 
 inline constexpr int kMaxSharedBytes = 232448;
-inline constexpr int kSmallBuffersBytes = 12 * 1024;
+inline constexpr int kSmallBuffersBytes = 13 * 1024;
 static_assert(kGemmStepLength == kSwizzleRowBytes, "a step is one swizzled row of each operand");
 
 template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode>
@@ -79,8 +79,16 @@ struct Parameters {
   CUtensorMap out_map;
   GemmJob job;  ///< with a split K, its `out` is the partial sums
   DenseTileOrder order;
+  int a_box_rows;
   bool has_terms;  ///< a row scale, a column scale or a bias
   bool stores_by_tma;
+};
+
+/// A consumer warp's scales for one step. With one copy of the columns' for all warps, ptxas would
+/// move them to uniform registers at once, and so wait for a load that is meant to run ahead.
+struct alignas(16) WarpScales {
+  float rows[kWarpRows];  ///< in the order of `paired_row`
+  float columns[kWarpThreads / kConsumerWarps];
 };
 
 template <typename Config>
@@ -91,11 +99,6 @@ struct SharedMemory {
   static constexpr int kHandoverThreads = kConsumerThreads + kWarpThreads;
   using ScaleRing = WideRing<kScaleSlots, 1, kHandoverThreads>;
   using OutputRing = WideRing<1, ScaleRing::kNextNumber, kHandoverThreads>;
-
-  struct alignas(16) StepScales {
-    float columns[4];
-    float rows[Config::kHasStepScales ? kGemmTileRows : 1];  ///< in the order of `paired_row`
-  };
 
   struct ColumnTerms {
     float scale;
@@ -110,7 +113,7 @@ struct SharedMemory {
   alignas(16) ColumnTerms column_terms[Config::kTileColumns];
   float row_scales[kGemmTileRows];  ///< in the order of `paired_row`
   Tile tiles[kTileSlots];
-  StepScales step_scales[kScaleSlots][kScaleSteps];
+  WarpScales step_scales[kScaleSlots][Config::kHasStepScales ? kScaleSteps : 1][kConsumerWarps];
 
   Ring<kStages> stage_ring;    ///< guards a and b
   Ring<kTileSlots> tile_ring;  ///< guards tiles

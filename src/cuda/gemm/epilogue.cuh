@@ -74,8 +74,10 @@ class Epilogue {
       const float* const v = values + byte / sizeof(Out) / 2;
       if constexpr (std::is_same_v<Out, float>) {
         std::uint8_t* const upper = rows + swizzled_offset(lane / 4, byte + lane % 4 * 8);
-        *reinterpret_cast<float2*>(upper) = {v[0], v[1]};
-        *reinterpret_cast<float2*>(upper + 8 * kSwizzleRowBytes) = {v[2], v[3]};
+        // Adding 0 makes a copy. Stored straight from the totals, pairs would tie each total to the
+        // register bank of the sum that is added to it, which slows the main loop by 4%.
+        *reinterpret_cast<float2*>(upper) = {v[0] + 0.0F, v[1] + 0.0F};
+        *reinterpret_cast<float2*>(upper + 8 * kSwizzleRowBytes) = {v[2] + 0.0F, v[3] + 0.0F};
       } else {
         ptx::store_matrices(rows + swizzled_offset(lane % 16, byte + lane / 16 * 16),
                             {ptx::pack_pair<Out>(v[0], v[1]), ptx::pack_pair<Out>(v[2], v[3]),

@@ -22,7 +22,7 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
       if (!ptx::elect_one()) continue;
       const int k = (first_step + step) * kGemmStepLength;
       ptx::Barrier& full = shared.stage_ring.full[at.slot];
-      full.arrive_expecting(Config::kABytes + Config::kBBytes);
+      full.arrive_expecting(parameters.a_box_rows * kGemmStepLength + Config::kBBytes);
       ptx::load_box(shared.a[at.slot], parameters.a_map, {k, row, batch}, full);
       if (shares_b) {
         ptx::multicast_box(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
@@ -49,6 +49,7 @@ __device__ inline const float* scale_of(const ScaleMap& scales, const View& oper
 template <typename Config>
 __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Config>& shared) {
   constexpr int kRowsPerLane = kGemmTileRows / kWarpThreads;
+  constexpr int kLanesPerWarp = kWarpThreads / kConsumerWarps;
   const GemmJob& job = parameters.job;
   const int lane = ptx::lane();
   typename decltype(shared.scale_ring)::Position at;
@@ -61,8 +62,9 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
       row_scales[i] =
           scale_of(job.a_step_scale, job.a, batch, row + i * kWarpThreads + lane, first_step);
     }
-    const float* column_scale = scale_of(job.b_step_scale, job.b, batch,
-                                         column + lane % 4 * Config::kScaleColumns, first_step);
+    const float* column_scale =
+        scale_of(job.b_step_scale, job.b, batch,
+                 column + lane % kLanesPerWarp * Config::kScaleColumns, first_step);
 
 #pragma unroll 1
     for (int left = tile.steps; left > 0; left -= kScaleSteps, at.advance()) {
@@ -72,10 +74,11 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
         auto& scales = shared.step_scales[at.slot][step];
 #pragma unroll
         for (int i = 0; i < kRowsPerLane; ++i) {
-          ptx::copy_async(&scales.rows[i * kWarpThreads + paired_row(lane)], row_scales[i]);
+          WarpScales& of_warp = scales[(i * kWarpThreads + lane) / kWarpRows];
+          ptx::copy_async(&of_warp.rows[paired_row(lane % kWarpRows)], row_scales[i]);
           row_scales[i] += job.a_step_scale.strides.column;
         }
-        if (lane < Config::kColumnScales) ptx::copy_async(&scales.columns[lane], column_scale);
+        ptx::copy_async(&scales[lane / kLanesPerWarp].columns[lane % kLanesPerWarp], column_scale);
         column_scale += job.b_step_scale.strides.column;
       }
       shared.scale_ring.full[at.slot].arrive_after_copies();

@@ -1,7 +1,7 @@
 // A consumer warpgroup sums its 64 rows of a tile over K.
 #pragma once
 
-#include "cuda/gemm/config.cuh"
+#include "cuda/gemm/scale_reader.cuh"
 
 namespace octavo::cuda::gemm {
 
@@ -14,7 +14,6 @@ class MainLoop {
       : shared_(shared),
         a_(&shared.a[0][consumer_warp / kWarpgroupWarps * ptx::kWgmmaRows * kGemmStepLength]),
         b_(shared.b[0]),
-        row_pair_(consumer_warp * kWarpRows + paired_row(ptx::lane() / 4)),
         cluster_size_(cluster_size) {
     if constexpr (Config::kHasStepScales) {
       for (ScalePosition at; at.lap_parity == 0; at.advance()) shared.scale_ring.release(at);
@@ -41,11 +40,6 @@ class MainLoop {
   using Position = RingPosition<Config::kStages>;
   using ScalePosition = SharedMemory<Config>::ScaleRing::Position;
   static constexpr int kPieceSums = Config::kPieceColumns / 2;
-
-  struct Scales {
-    float2 rows;
-    float columns[Config::kColumnScales];
-  };
 
   /// Starts the current stage's product with the columns from `first_column` on.
   template <int Count>
@@ -97,10 +91,11 @@ class MainLoop {
   /// warpgroup has the tensor cores, so the two fall into turns by themselves.
   __device__ void sum_with_promotion(int steps, Totals& totals) {
     float sums[kPieceSums];
-    Scales next = load_scales(0);
+    ScaleReader<Config> reader(shared_.step_scales[scales_at_.slot][0]);
+    auto next = reader.read();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const Scales scales = next;
+      const auto scales = next;
       Position used;
       shared_.stage_ring.wait_until_full(at_);
 #pragma unroll
@@ -111,7 +106,7 @@ class MainLoop {
           used = next_stage();
           // A step ahead, and kept behind the last wgmma, so that nothing waits for these loads.
           __syncwarp();
-          next = load_scales((step + 1) % kScaleSteps);
+          if (step + 1 < steps) next = reader.read();
         }
         ptx::wgmma_wait<0>();
         ptx::pin(sums);
@@ -119,30 +114,15 @@ class MainLoop {
 #pragma unroll
         for (int i = 0; i < kPieceSums; ++i) {
           const int total = piece * kPieceSums + i;
-          const float scale = (i / 2 % 2 == 0 ? scales.rows.x : scales.rows.y) *
-                              scales.columns[2 * total / Config::kScaleColumns];
-          totals[total] = fmaf(sums[i], scale, totals[total]);
+          totals[total] = fmaf(sums[i], scales.of(total), totals[total]);
         }
       }
     }
   }
 
-  __device__ Scales load_scales(int step) const {
-    const auto& stored = shared_.step_scales[scales_at_.slot][step];
-    Scales scales;
-    scales.rows = Config::kHasStepScales ? *reinterpret_cast<const float2*>(&stored.rows[row_pair_])
-                                         : float2{1.0F, 1.0F};
-#pragma unroll
-    for (int i = 0; i < Config::kColumnScales; ++i) {
-      scales.columns[i] = Config::kHasStepScales ? stored.columns[i] : 1.0F;
-    }
-    return scales;
-  }
-
   SharedMemory<Config>& shared_;
   ptx::MatrixDescriptor a_;
   ptx::MatrixDescriptor b_;
-  int row_pair_;
   int cluster_size_;
   Position at_;
   ScalePosition scales_at_;

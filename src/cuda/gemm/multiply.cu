@@ -52,10 +52,12 @@ void launch_tiles(const GemmJob& job, const DenseTileOrder& order, cudaStream_t 
   gemm::Parameters parameters{};
   parameters.job = job;
   parameters.order = order;
+  // TMA is slow to fill rows with zeros. Left as they are, they give results that nobody stores.
+  parameters.a_box_rows = static_cast<int>(std::min<std::int64_t>(job.a.shape.rows, kGemmTileRows));
   parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr;
   parameters.stores_by_tma = can_store_by_tma(job.out);
   if (job.a.shape.columns > 0) {
-    parameters.a_map = make_tensor_map(job.a, kGemmTileRows);
+    parameters.a_map = make_tensor_map(job.a, parameters.a_box_rows);
     parameters.b_map = make_tensor_map(job.b, plan.tile_columns / plan.cluster_size);
   }
   if (parameters.stores_by_tma) parameters.out_map = make_tensor_map(job.out, kGemmTileRows);
