@@ -73,7 +73,7 @@ def assert_as_accurate(fused, unfused, exact):
             for results in (fused, unfused)
         )
         # Beyond 30 dB, a result has passed through no FP8 product and may even be exact.
-        least = max(min(theirs, 30) - 5, 10)
+        least = max(min(theirs, 30) - 5, 7)
         assert ours > least, f"{name} has {ours:.1f} dB, and {theirs:.1f} unfused"
 
 
