@@ -21,7 +21,7 @@ def output_dtype(x: Tensor) -> torch.dtype:
 
 def entry_of(function: type[torch.autograd.Function]) -> Any:
     """`function.apply`, less the Python in it that only serves torch.func's transforms."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def refuse_function_transforms(operation: str) -> None:

@@ -1,5 +1,6 @@
 """The FP8 linear function, with autograd."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ _FOR_OPTIONS = (None,) * 4
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
     x, weight, bias, recipe = inputs[:4]
+    weight_scale: Tensor | None
     _, x_codes, x_scale, weight_scale = output
     needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
     ctx.settings = (
@@ -86,7 +88,7 @@ class _Linear(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-_enter = entry_of(_Linear)
+_enter: Callable[..., Tensor] = entry_of(_Linear)
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str) -> bool:
@@ -120,11 +122,9 @@ def linear(
         bias: [out_features], in any of those.
         recipe: "rowwise", "tensorwise" or "blockwise".
     """
-    y: Tensor
     if _is_usual(x, weight, bias, recipe):
         options = recipe, output_dtype(x), may_need_gradient(weight)
-        y = _enter(x, weight, bias, *options, _linear_passes.run_forward)
-        return y
+        return _enter(x, weight, bias, *options, _linear_passes.run_forward)
     check_recipe("linear", recipe)
     check_tensor("linear", "x", x, FLOAT_DTYPES)
     check_layer("linear", x.shape, weight, bias)
@@ -132,5 +132,5 @@ def linear(
     if torch.compiler.is_compiling():
         return _linear_passes.forward(*arguments)[0]
     refuse_function_transforms("linear")
-    y = _Linear.apply(*arguments, _linear_passes.forward)  # type: ignore[no-untyped-call]
+    y: Tensor = _Linear.apply(*arguments, _linear_passes.forward)  # type: ignore[no-untyped-call]
     return y
