@@ -93,20 +93,22 @@ class MainLoop {
     float sums[kPieceSums];
     ScaleReader<Config> reader(shared_.step_scales[scales_at_.slot][0]);
     auto next = reader.read();
+    bool has_landed = false;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const auto scales = next;
       Position used;
-      shared_.stage_ring.wait_until_full(at_);
+      if (!has_landed) shared_.stage_ring.wait_until_full(at_);
 #pragma unroll
       for (int piece = 0; piece < Config::kPieces; ++piece) {
         const bool is_last = piece == Config::kPieces - 1;
         start_product(sums, piece * Config::kPieceColumns, false);
         if (is_last) {
           used = next_stage();
-          // A step ahead, and kept behind the last wgmma, so that nothing waits for these loads.
+          // A step ahead, and kept behind the last wgmma, so that nothing waits for the answers.
           __syncwarp();
           if (step + 1 < steps) next = reader.read();
+          has_landed = shared_.stage_ring.is_full(at_);
         }
         ptx::wgmma_wait<0>();
         ptx::pin(sums);

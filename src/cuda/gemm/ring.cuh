@@ -39,6 +39,7 @@ struct Ring {
   /// Passes at once on the first lap.
   __device__ void wait_until_empty(Position at) { empty[at.slot].wait(at.lap_parity ^ 1); }
   __device__ void wait_until_full(Position at) { full[at.slot].wait(at.lap_parity); }
+  __device__ bool is_full(Position at) { return full[at.slot].has_ended(at.lap_parity); }
 
   /// To the block of the cluster that fills the slot.
   __device__ void release_to(Position at, int rank) { empty[at.slot].arrive_in(rank); }

@@ -52,6 +52,11 @@ class Barrier {
         : "memory");
   }
 
+  /// Whether `wait` would return at once. If so, this stands for it.
+  __device__ bool has_ended(std::uint32_t parity) {
+    return ::cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
+  }
+
   /// Returns when the phase of this parity has ended. Parity 1 counts as ended at the start.
   __device__ void wait(std::uint32_t parity) {
 #ifdef OCTAVO_CHECKED

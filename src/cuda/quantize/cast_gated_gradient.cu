@@ -47,6 +47,10 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
   Patch<In> x = Patch<In>::template load<true>(parameters.gate, tile);
   shared.parked[0].start_loading(parameters.up.view, tile);
   shared.parked[1].start_loading(parameters.gradient.view, tile);
+  Patch<In>::prefetch(parameters.gate, parameters.order);
+  Patch<In>::prefetch(parameters.up, parameters.order);
+  Patch<In>::prefetch(parameters.gradient, parameters.order);
+  reset_counters(parameters.reset);
   ptx::wait_for_own_copies();
 
 #pragma unroll 1
@@ -61,10 +65,6 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
         row, Chunk<In>::from([&](int i) { return gradient[i] * up[i] * gate[i].slope; }));
     shared.parked[1].put(row, Chunk<In>::from([&](int i) { return gradient[i] * gate[i].value; }));
   }
-  Patch<In>::prefetch(parameters.gate, parameters.order);
-  Patch<In>::prefetch(parameters.up, parameters.order);
-  Patch<In>::prefetch(parameters.gradient, parameters.order);
-  reset_counters(parameters.reset);
 
 #pragma unroll 1
   for (int turn = 0;; ++turn) {
