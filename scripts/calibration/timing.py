@@ -12,7 +12,7 @@ from calibration.measurements import BF16, Block
 from octavo._bench.harness import measure
 from octavo._bench.reference import check_close
 from octavo._bench.suite import SHORT_TURN_SECONDS, Case, Contender, Decibels, Trial
-from octavo._bench.suites.linear import LAYERS, layer_case
+from octavo._bench.suites.linear import layer_case, layer_count
 from octavo._bench.timers import Outputs, WallClock
 from octavo._fused import Norm, gated_mlp, project
 
@@ -60,7 +60,8 @@ class BlockModule(Module):
 
 def _trial(block: Block, method: str, device: torch.device) -> Trial:
     normal = partial(torch.randn, block.tokens, dtype=torch.bfloat16, device=device)
-    copies = [BlockModule(block, method, device) for _ in range(LAYERS)]
+    count = layer_count(block.shape, device)
+    copies = [BlockModule(block, method, device) for _ in range(count)]
     inputs = [normal(block.features, requires_grad=True) for _ in copies]
     leaves = [*inputs, *(parameter for each in copies for parameter in each.parameters())]
     out_widths = (block.features,) if block.gated else block.widths
@@ -81,7 +82,7 @@ def _trial(block: Block, method: str, device: torch.device) -> Trial:
             "dX": check_close("dX", outputs[1][rows], x_gradient.float(), _FLOOR_DB),
         }
 
-    return Trial([step], check, copies=LAYERS)
+    return Trial([step], check, copies=count)
 
 
 def time_block(block: Block, recipes: Sequence[str], device: torch.device) -> dict[str, float]:

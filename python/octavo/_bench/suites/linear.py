@@ -12,13 +12,21 @@ from octavo._bench.reference import check_product
 from octavo._bench.suite import TERAFLOPS, Case, Contender, Decibels, Series, Shape, Suite, Trial
 from octavo._bench.timers import Outputs, WallClock
 
-# A model pays for one call of autograd, not for one a layer.
-LAYERS = 4
+# A layer whose products have at most this many multiply-adds takes a GPU under a millisecond.
+_MOST_BRIEF_WORK = 2**37
 
 _BF16_FLOOR_DB = 40
 # Normal data has 28.5 dB in a product of two e4m3 operands, and 24.5 if one is e5m2.
 _RECIPE_FLOORS_DB = {"rowwise": 27, "tensorwise": 23, "blockwise": 27}
 _TORCHAO_RECIPES = ("rowwise", "tensorwise")
+
+
+def layer_count(shape: Shape, device: torch.device) -> int:
+    """A model pays for one call of autograd, not for one a layer.
+
+    That call can take 600 us, so brief layers need more company to make it count for little.
+    """
+    return 16 if device.type == "cuda" and math.prod(shape) <= _MOST_BRIEF_WORK else 4
 
 
 def _trial(
@@ -31,7 +39,8 @@ def _trial(
     tokens, in_features, out_features = shape
     new_layer = partial(Linear, bias=False, dtype=torch.bfloat16, device=device)
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    layers = [adapt(new_layer(in_features, out_features)) for _ in range(LAYERS)]
+    count = layer_count(shape, device)
+    layers = [adapt(new_layer(in_features, out_features)) for _ in range(count)]
     weights = [layer.get_parameter("weight") for layer in layers]
     for weight in weights:
         torch.nn.init.normal_(weight, std=in_features**-0.5)
@@ -41,7 +50,7 @@ def _trial(
     def step() -> Outputs:
         outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
         gradients = torch.autograd.grad(outputs, [*inputs, *weights], incoming)
-        return outputs[0], gradients[0], gradients[LAYERS]
+        return outputs[0], gradients[0], gradients[count]
 
     def check(outputs: Outputs) -> Decibels:
         x, w, g = inputs[0], weights[0], incoming[0]
@@ -51,7 +60,7 @@ def _trial(
             for (name, (a, b)), result in zip(products.items(), outputs, strict=True)
         }
 
-    return Trial([step], check, copies=LAYERS)
+    return Trial([step], check, copies=count)
 
 
 def layer_case(
