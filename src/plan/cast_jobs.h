@@ -26,6 +26,7 @@ struct CastForm {
   ScaleSource source = ScaleSource::local;
   ScaleMap amax;  ///< for ScaleSource::amax
   /// Another operand's scales: one for each column with row tiles, for each row with column tiles.
+  /// Each is a power of two, or NaN.
   ScaleMap fold;
 
   constexpr CastForm transposed() const {

@@ -59,7 +59,7 @@ class Casts : public OnEachDevice {
     TileCastJob job = tile_cast(x, {});
     const auto add_form = [&](Granularity tiles, Granularity by, Layout codes, Layout scales) {
       const Array fold =
-          random_.scales(scale_shape(c.shape, by), c.fold_exponent - 3, c.fold_exponent + 3);
+          random_.powers_of_two(scale_shape(c.shape, by), c.fold_exponent - 3, c.fold_exponent + 3);
       const Form& form = forms.emplace_back(
           Form{by, Tensor(device(), fold),
                QuantizedTensor::poisoned(device(), kFp8, c.shape, tiles, codes, scales)});

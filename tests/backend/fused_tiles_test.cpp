@@ -97,7 +97,7 @@ class Outputs {
     ScaleMap fold_map;
     Array input = values_;
     if (fold_by) {
-      const Array fold = random.scales(scale_shape(input.shape, *fold_by), -11, -5);
+      const Array fold = random.powers_of_two(scale_shape(input.shape, *fold_by), -11, -5);
       fold_map = ScaleMap::of(folds_.emplace_back(device_, fold).view(), *fold_by);
       input = folded(input, fold, *fold_by);
     }

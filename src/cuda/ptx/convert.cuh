@@ -43,6 +43,13 @@ __device__ inline std::uint32_t widen_pair(std::uint16_t codes) {
   return halves;
 }
 
+/// The products of two pairs of bfloat16.
+__device__ inline std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t products = 0;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
+  return products;
+}
+
 /// Unlike fmaxf, this keeps a NaN.
 __device__ inline float max_or_nan(float a, float b) {
   float larger = 0;

@@ -12,7 +12,7 @@ template <typename T>
 class Magnitudes {
  public:
   Magnitudes() = default;
-  __device__ explicit Magnitudes(const Chunk<T>& chunk) { raise(chunk); }
+  __device__ explicit Magnitudes(const Chunk<T>& chunk) : largest_(chunk) {}
 
   __device__ void raise(const Chunk<T>& chunk) {
 #pragma unroll

@@ -5,27 +5,38 @@
 
 namespace octavo::cuda {
 
+/// Puts down the largest magnitude in each of the eight lines of the patch whose rows these are.
+template <bool LinesAreRows, typename Rows>
+__device__ void measure_lines(const Rows& row_at, LineReduction& shared) {
+  const auto [down, across] = PatchIndex::own();
+  PatchLines lines;
+  if constexpr (LinesAreRows) {
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row) {
+      lines[row] = float_from_bits(Magnitudes(row_at(row)).largest_bits());
+    }
+    shared.put(down, across, lines);
+  } else {
+    Magnitudes columns(row_at(0));
+#pragma unroll
+    for (int row = 1; row < kChunkLength; ++row) columns.raise(row_at(row));
+#pragma unroll
+    for (int column = 0; column < kChunkLength; ++column) lines[column] = columns[column];
+    shared.put(across, down, lines);
+  }
+}
+
 /// All threads call this, and the first 128 raise the amax of a line. A maximum doesn't depend on
 /// the order of the atomics, so the result repeats.
 template <typename In>
 __device__ void raise_line_amax(const Patch<In>& x, Element tile, Shape shape,
                                 Granularity granularity, const ScaleMap& amax,
                                 LineReduction& shared) {
-  const auto [down, across] = PatchIndex::own();
-  PatchLines lines;
+  const auto row_at = [&](int row) { return x.rows[row]; };
   if (lines_are_rows(granularity)) {
-#pragma unroll
-    for (int row = 0; row < kChunkLength; ++row) {
-      lines[row] = float_from_bits(Magnitudes<In>(x.rows[row]).largest_bits());
-    }
-    shared.put(down, across, lines);
+    measure_lines<true>(row_at, shared);
   } else {
-    Magnitudes<In> columns;
-#pragma unroll
-    for (const Chunk<In>& row : x.rows) columns.raise(row);
-#pragma unroll
-    for (int column = 0; column < kChunkLength; ++column) lines[column] = columns[column];
-    shared.put(across, down, lines);
+    measure_lines<false>(row_at, shared);
   }
   __syncthreads();
 

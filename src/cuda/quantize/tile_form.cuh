@@ -40,16 +40,7 @@ class FoldedPatch {
   }
 
   __device__ void measure(LineReduction& shared) const {
-    PatchLines amax;
-#pragma unroll
-    for (int line = 0; line < kChunkLength; ++line) {
-      amax[line] = ptx::max_or_nan(fabsf(at(line, 0)), fabsf(at(line, 1)));
-#pragma unroll
-      for (int position = 2; position < kChunkLength; ++position) {
-        amax[line] = ptx::max_or_nan(amax[line], fabsf(at(line, position)));
-      }
-    }
-    shared.put(lines(), place(), amax);
+    measure_lines<LinesAreRows>([&](int row) { return folded_row(row); }, shared);
   }
 
   template <Fp8 Out>
@@ -68,6 +59,24 @@ class FoldedPatch {
   }
 
  private:
+  /// For the amax. In bfloat16 a product with a power of two is as exact as in float32, down to
+  /// where the rule's floor takes over, and two are done at a time.
+  __device__ auto folded_row(int row) const {
+    const auto fold = [&](int column) { return folds_[LinesAreRows ? column : row]; };
+    if constexpr (!Folds) {
+      return x_.rows[row];
+    } else if constexpr (std::is_same_v<In, BFloat16>) {
+      Chunk<In> products = Chunk<In>::from(fold);
+#pragma unroll
+      for (int i = 0; i < Chunk<In>::kWords; ++i) {
+        products.words[i] = ptx::multiply_pairs(products.words[i], x_.rows[row].words[i]);
+      }
+      return products;
+    } else {
+      return Chunk<float>::from([&](int column) { return x_.rows[row][column] * fold(column); });
+    }
+  }
+
   __device__ float at(int line, int position) const {
     const float value = LinesAreRows ? x_.rows[line][position] : x_.rows[position][line];
     return Folds ? value * folds_[position] : value;
