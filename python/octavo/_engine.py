@@ -20,7 +20,10 @@ def output_dtype(x: Tensor) -> torch.dtype:
 
 
 def entry_of(function: type[torch.autograd.Function]) -> Any:
-    """`function.apply`, less the Python in it that only serves torch.func's transforms."""
+    """`function.apply`, less the Python in it that only serves torch.func's transforms.
+
+    Only for tensors that lie in memory: one that has outlived a transform would lose its gradient.
+    """
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

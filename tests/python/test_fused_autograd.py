@@ -163,6 +163,14 @@ def test_a_second_derivative_is_an_error_and_not_a_zero():
 
 
 @each("block", BLOCKS)
+def test_a_tensor_that_outlives_a_function_transform_keeps_its_gradient(block):
+    tensors, escaped = block.tensors(3, 8), []
+    torch.func.grad(lambda x: escaped.append(x) or x.sum())(tensors["x"])
+    results = both_passes(lambda t: block.fused(t | {"x": escaped[0]}), tensors)
+    assert_same_results(results, both_passes(block.fused, tensors))
+
+
+@each("block", BLOCKS)
 def test_meta_tensors_get_the_layouts_of_real_ones(block):
     real, meta = (
         both_passes(block.fused, block.tensors((3, 7), FEATURES, device=place))

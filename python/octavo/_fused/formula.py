@@ -1,5 +1,6 @@
 """The fused operators under autograd: what the forward pass saves, and what backward computes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from octavo._engine import (
     unused_gradients,
 )
 from octavo._fused.backward import backward
-from octavo._fused.forward import OF_INPUT, PRODUCT_SCALE, WEIGHT_SCALES, YS, forward
+from octavo._fused.forward import OF_INPUT, PRODUCT_SCALE, WEIGHT_SCALES, YS, forward, run_forward
 from octavo._fused.signature import (
     BIASES,
     INPUT_COUNT,
@@ -22,9 +23,10 @@ from octavo._fused.signature import (
     Settings,
     X,
 )
+from octavo._operator import is_direct
 
-# The settings, the output's dtype and `saves_input`.
-_FOR_OPTIONS = (None,) * (len(Settings._fields) + 2)
+# The settings, the output's dtype, `saves_input` and the function that runs the pass.
+_FOR_OPTIONS = (None,) * (len(Settings._fields) + 3)
 
 
 def _name(settings: Settings) -> str:
@@ -99,8 +101,10 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
-        output = forward(*inputs)
-        has_gradient = _save(ctx, inputs, output)
+        """The last input is the function that runs the pass."""
+        arguments = inputs[:-1]
+        output = inputs[-1](*arguments)
+        has_gradient = _save(ctx, arguments, output)
         ys = output[YS] if ctx.settings.activation is None else (None, None, output[2])
         _mark_constants(ctx, ys, has_gradient)
         return ys
@@ -108,7 +112,7 @@ class _Fused(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-_enter = entry_of(_Fused)
+_enter: Callable[..., tuple[Any, ...]] = entry_of(_Fused)
 
 
 def apply(
@@ -118,5 +122,7 @@ def apply(
     if torch.compiler.is_compiling():
         return forward(*tensors, *settings, dtype, saves_input)[YS]
     refuse_function_transforms(_name(settings))
-    ys: tuple[Any, ...] = _enter(*tensors, *settings, dtype, saves_input)
+    if is_direct([tensor for tensor in tensors if tensor is not None]):
+        return _enter(*tensors, *settings, dtype, saves_input, run_forward)
+    ys: tuple[Any, ...] = _Fused.apply(*tensors, *settings, dtype, saves_input, forward)  # type: ignore[no-untyped-call]
     return ys

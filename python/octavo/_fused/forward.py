@@ -47,15 +47,7 @@ def _outputs(*arguments: Any) -> tuple[Any, ...]:
     return *ys, *weight_scales, product_scale, x_codes, x_scale, inverse_rms
 
 
-@operator(
-    f"fused_forward(Tensor x, Tensor? norm_weight, {for_each_layer('Tensor? weight')}, "
-    f"{for_each_layer('Tensor? bias')}, {SETTINGS_SCHEMA}, ScalarType dtype, bool saves_input) -> "
-    f"({for_each_layer('Tensor y')}, {for_each_layer('Tensor weight_scale')}, "
-    "Tensor product_scale, Tensor x_codes, Tensor x_scale, Tensor inverse_rms)",
-    _outputs,
-    differentiable=True,
-)
-def forward(*arguments: Any) -> tuple[Any, ...]:
+def run_forward(*arguments: Any) -> tuple[Any, ...]:
     outputs = _outputs(*arguments)
     x, norm_weight = arguments[X], arguments[NORM_WEIGHT]
     recipe, activation, epsilon, weight_offset, _, _ = arguments[INPUT_COUNT:]
@@ -74,3 +66,13 @@ def forward(*arguments: Any) -> tuple[Any, ...]:
         product = _core.Activation[activation], outputs[PRODUCT_SCALE]
         _core.gated_mlp_forward(_host, RECIPES[recipe], source, layers, product)
     return outputs
+
+
+forward = operator(
+    f"fused_forward(Tensor x, Tensor? norm_weight, {for_each_layer('Tensor? weight')}, "
+    f"{for_each_layer('Tensor? bias')}, {SETTINGS_SCHEMA}, ScalarType dtype, bool saves_input) -> "
+    f"({for_each_layer('Tensor y')}, {for_each_layer('Tensor weight_scale')}, "
+    "Tensor product_scale, Tensor x_codes, Tensor x_scale, Tensor inverse_rms)",
+    _outputs,
+    differentiable=True,
+)(run_forward)
