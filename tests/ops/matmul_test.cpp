@@ -169,10 +169,11 @@ TEST_P(Matmul, ConfinesNanToItsRowAndColumn) {
 }
 
 // Tensor cores that kept the whole of this sum would be off by several per cent.
+// It is a stack, because the GPU would split a lone product into sums of one step.
 TEST_P(Matmul, StaysAccurateOverALongSumOfOneSign) {
   constexpr int kLength = 16384;
   for (const Granularity of_a : {Granularity::row, Granularity::row_tile}) {
-    Problem problem{operand({1, 8, kLength}, of_a), operand({1, 8, kLength}, Granularity::row)};
+    Problem problem{operand({2, 8, kLength}, of_a), operand({2, 8, kLength}, Granularity::row)};
     for (Array* codes : {&problem.a.codes, &problem.weight.codes}) {
       *codes = random_.uniform(DType::e4m3, codes->shape, 0, 448);
     }

@@ -57,6 +57,15 @@ def test_an_mlp_of_odd_widths(device, recipe, hidden, features, normalized):
     assert_right(block, block.tensors(131, features, torch.float32, device), recipe)
 
 
+@each(
+    "block, tokens", [(Block((4104, 4104)), 33), (Block((4104, 4104, 67), "silu"), 33), (MLP, 4104)]
+)
+@each("recipe", RECIPES)
+def test_small_results_of_long_sums(device, recipe, block, tokens):
+    """The GPU splits these sums: dX as it is added up, down's output with its bias, and dW."""
+    assert_right(block, block.tensors(tokens, 40, device=device), recipe)
+
+
 @pytest.mark.gpu
 @each("block", [Block((2048, 520, 520)), Block((5632, 5632, 2048), "silu")])
 @each("recipe", RECIPES)

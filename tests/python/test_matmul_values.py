@@ -14,9 +14,11 @@ SCALINGS = [("row", "column"), ((1, 128), (128, 128))]
 @each("draw", [torch.rand, torch.randn])
 @each("k", [4096, 65536])
 @each("a_granularity, b_granularity", [*SCALINGS, ("tensor", "tensor")])
-def test_long_sums_stay_accurate(device, a_granularity, b_granularity, k, draw):
-    a = octavo.quantize(draw(16, k).to(device), a_granularity)
-    b = octavo.quantize(draw(k, 24).to(device), b_granularity)
+@each("leading", [(), (2,)])
+def test_long_sums_stay_accurate(device, leading, a_granularity, b_granularity, k, draw):
+    """The GPU splits one small product into short sums, but sums a stack's whole."""
+    a = octavo.quantize(draw(*leading, 16, k).to(device), a_granularity)
+    b = octavo.quantize(draw(*leading, k, 24).to(device), b_granularity)
     exact = real_values(a) @ real_values(b)
     actual = octavo.matmul(a, b, out_dtype=torch.float32)
     assert (actual - exact).norm() / exact.norm() < 2e-3
