@@ -19,7 +19,8 @@ struct MatmulOptions {
 ///
 /// `a` is scaled by tensor, row, row tile or block, and `b` by tensor, column or block. `out` is
 /// row-major. An operand is read in place if K is its contiguous axis and its other strides and its
-/// address are multiples of 16 bytes; otherwise it is first copied into the workspace.
+/// address are multiples of 16 bytes; otherwise it is first copied into the workspace. A small
+/// output with a long K keeps partial sums there too.
 void matmul(const QuantizedView& a, const QuantizedView& b, const View& out,
             const MatmulOptions& options, const Context& context);
 

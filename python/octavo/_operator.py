@@ -40,7 +40,8 @@ def operator(
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Registers a function under `schema`. `outputs` takes its arguments and only allocates."""
     name = schema.partition("(")[0]
-    operation = name.removesuffix("_forward").removesuffix("_backward")
+    # Users know the passes of a layer, fused or not, as `linear`.
+    operation = "linear" if name.endswith(("_forward", "_backward")) else name
 
     def outputs_on_one_device(*arguments: Any) -> Any:
         devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}

@@ -72,7 +72,7 @@ struct RowCastJob {
 
 /// Reads each 128 x 128 tile of x once, and makes up to two forms and the column sums from it.
 /// A local form is scaled by row tile, column tile or block. Two forms have one dtype, and
-/// are both scaled by tensor, or one along rows and one along columns.
+/// are both scaled by tensor, or the first along rows and the second along columns or by block.
 struct TileCastJob {
   View x;
   std::array<CastForm, 2> forms;
