@@ -10,6 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.modules import module as global_hooks
 from torch.nn.utils import parametrize
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 import octavo
 from decoders import (
@@ -20,6 +21,7 @@ from decoders import (
     fusions_of,
     recorded_fusions,
     step,
+    token_ids,
 )
 from passes import assert_same_results
 from samples import each
@@ -178,6 +180,31 @@ def test_a_global_hook_sees_every_module_until_it_is_removed(monkeypatch, regist
         assert_same_results(step(model), step(converted(plain, fuse=False)))
     assert seen >= {layer_of(model).get_submodule(name) for name in LEFT_FUSED}
     assert fusions_of(model) == ALL_FUSED
+
+
+@each("name", LEFT_FUSED)
+def test_a_hook_may_go_before_the_backward_pass_of_a_checkpoint(device, name):
+    model = converted(decoder("llama", device)).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    ids, parameters = token_ids(device), list(model.parameters())
+    with layer_of(model).get_submodule(name).register_forward_hook(lambda *_: None):
+        expected = torch.autograd.grad(model(ids).logits.sum(), parameters)
+        loss = model(ids).logits.sum()
+    with torch.no_grad():
+        assert fusions_of(model) == ALL_FUSED
+    torch.testing.assert_close(torch.autograd.grad(loss, parameters), expected)
+    with recorded_fusions() as calls:
+        step(model)
+    assert calls == 2 * ALL_FUSED
+
+
+def test_so_may_a_hook_in_a_gated_mlp(device):
+    mlp = octavo.nn.GatedMLP(32, 48, device=device)
+    x = torch.randn(5, 32, device=device, requires_grad=True)
+    with mlp.up_proj.register_forward_hook(lambda *_: None):
+        expected = torch.autograd.grad(mlp(x).sum(), x)
+        loss = checkpoint(mlp, x, use_reentrant=False).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
 
 
 def test_a_norm_in_another_dtype_than_its_input_runs_apart():

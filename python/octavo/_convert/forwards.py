@@ -1,10 +1,11 @@
 """The forwards of fused modules. Each runs its family's own forward on stand-ins for tensors.
 
-So nothing here depends on that forward's other arguments, and no state outlives a call. Each takes
-the family's forward, and whether the module is still to fuse, before the module's own arguments.
+So nothing here depends on that forward's other arguments. Each takes the family's forward, and
+whether the module is still to fuse, before the module's own arguments.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from octavo import _fused
 from octavo._bypass import Projected, can_feed, can_skip, parameters_of
 from octavo._checks import is_wrapper
 from octavo._convert import families
+from octavo.nn import _fuses
 
 Forward = Callable[..., Any]
 
@@ -28,14 +30,6 @@ class _Unnormalized:
         self.x = x
 
 
-class _DeferredNorm:
-    def __init__(self, norm: Any) -> None:
-        self.norm = norm
-
-    def __call__(self, x: Tensor) -> _Unnormalized:
-        return _Unnormalized(self.norm, x)
-
-
 class _LayerWithDeferredNorms:
     """A decoder layer as its own forward sees it."""
 
@@ -43,12 +37,18 @@ class _LayerWithDeferredNorms:
     # The fused class's has taken it already.
     forward = None
 
-    def __init__(self, layer: Any, norms: dict[str, _DeferredNorm]) -> None:
+    def __init__(self, layer: Any) -> None:
         self._layer = layer
-        self._norms = norms
+        for name, consumer_name in families.CONSUMERS.items():
+            norm, consumer = layer._modules.get(name), layer._modules.get(consumer_name)
+            is_known = type(norm) in families.NORMS and hasattr(type(consumer), FUSED)
+            if is_known and _fuses(norm, can_skip(norm) and can_feed(consumer)):
+                setattr(self, name, partial(_Unnormalized, norm))
+                # Found sooner here than through the layer.
+                setattr(self, consumer_name, consumer)
 
     def __getattr__(self, name: str) -> Any:
-        return self._norms[name] if name in self._norms else getattr(self._layer, name)
+        return getattr(self._layer, name)
 
 
 def _normalized(value: Tensor | _Unnormalized) -> Tensor:
@@ -57,7 +57,10 @@ def _normalized(value: Tensor | _Unnormalized) -> Tensor:
 
 def _input_and_norm(value: Tensor | _Unnormalized) -> tuple[Tensor, _fused.Norm | None]:
     if isinstance(value, _Unnormalized):
-        weight = value.norm.weight
+        # Quicker than the attribute, which is all that FSDP1 leaves of a parameter.
+        weight = value.norm._parameters.get("weight")
+        if weight is None:
+            weight = value.norm.weight
         if not is_wrapper(type(weight)) and _fused.can_fuse_norm(value.x, weight):
             family = families.NORMS[type(value.norm)]
             epsilon = getattr(value.norm, family.epsilon)
@@ -75,7 +78,7 @@ def attention(
 ) -> Any:
     layers = projections(module, families.ATTENTION)
     parameters = parameters_of(layers) if fuses else None
-    if parameters is None:
+    if not _fuses(module, parameters is not None) or parameters is None:
         return original(module, _normalized(hidden_states), *args, **kwargs)
     weights, biases, recipe = parameters
     x, norm = _input_and_norm(hidden_states)
@@ -87,7 +90,7 @@ def mlp(original: Forward, fuses: bool, module: Any, /, x: Any, *args: Any, **kw
     act_fn = module._modules.get("act_fn")
     fuses = fuses and type(act_fn) in families.ACTIVATIONS and can_skip(act_fn)
     parameters = parameters_of(projections(module, families.MLP)) if fuses else None
-    if parameters is None:
+    if not _fuses(module, parameters is not None) or parameters is None:
         return original(module, _normalized(x), *args, **kwargs)
     weights, biases, recipe = parameters
     x, norm = _input_and_norm(x)
@@ -96,12 +99,4 @@ def mlp(original: Forward, fuses: bool, module: Any, /, x: Any, *args: Any, **kw
 
 
 def decoder_layer(original: Forward, fuses: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not fuses:
-        return original(module, *args, **kwargs)
-    deferred = {}
-    for name, consumer_name in families.CONSUMERS.items():
-        norm, consumer = module._modules.get(name), module._modules.get(consumer_name)
-        is_known = type(norm) in families.NORMS and hasattr(type(consumer), FUSED)
-        if is_known and can_skip(norm) and can_feed(consumer):
-            deferred[name] = _DeferredNorm(norm)
-    return original(_LayerWithDeferredNorms(module, deferred), *args, **kwargs)
+    return original(_LayerWithDeferredNorms(module) if fuses else module, *args, **kwargs)
