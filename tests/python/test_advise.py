@@ -8,7 +8,7 @@ import torch
 from torch.nn import ModuleDict, Sequential
 
 import octavo
-from decoders import config_of, decoder, fusions_of
+from decoders import config_of, converted, decoder, fusions_of
 from octavo import _core
 from samples import RECIPES, each
 
@@ -104,6 +104,40 @@ def test_the_copy_is_extra_where_the_input_is_kept_anyway():
     one_byte_each = 8192 * 4096
     assert first == after_gelu == pytest.approx(one_byte_each, rel=0.01)
     assert after_relu == pytest.approx(-one_byte_each, rel=0.01)
+
+
+def bytes_kept_for_backward(model, ids):
+    kept = {}
+
+    def pack(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(ids, use_cache=False)
+    for parameter in model.parameters():
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in kept.values())
+
+
+@each(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("qwen3", {}),
+        ("llama", {"hidden_act": "relu"}),
+        ("llama", {"intermediate_size": 500}),
+        ("llama", {"hidden_size": 252}),
+        ("opt", {"ffn_dim": 512, "word_embed_proj_dim": 256}),
+    ],
+)
+def test_the_memory_is_what_autograd_keeps_less(family, options):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    plain, ids = decoder(family, **sizes | options).bfloat16(), torch.randint(3, 50, (2, 128))
+    model = converted(plain)
+    measured = bytes_kept_for_backward(plain, ids) - bytes_kept_for_backward(model, ids)
+    # The scales, which advise leaves out, are four bytes for each row of an input or a weight.
+    assert octavo.advise(model, tokens=256).saved_bytes == pytest.approx(measured, abs=20_000)
 
 
 def test_layers_without_a_size_get_a_row_too():

@@ -55,8 +55,12 @@ def test_float32_parameters_fuse_under_autocast(device, autocast):
 
 
 def test_a_width_that_the_fused_norm_does_not_take_leaves_the_norms_apart(device):
-    model = decoder("llama", device, hidden_size=60, intermediate_size=77)
+    model = decoder("llama", device, hidden_size=60)
     assert check_beside_float32(model) == ["qkv", "mlp"]
+
+
+def test_a_hidden_width_that_the_fused_gate_does_not_take_leaves_the_mlp_apart(device):
+    assert check_beside_float32(decoder("llama", device, intermediate_size=77)) == ["norm+qkv"]
 
 
 @each("name", ["silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new"])

@@ -97,8 +97,8 @@ class Advice:
         )
         if taken:
             yield (
-                f"Together they run {self.speedup:.2f}x as fast as in bf16. Attention, the loss "
-                "and the optimizer are not counted."
+                f"All of them together run {self.speedup:.2f}x as fast as in bf16. Attention, "
+                "stacked experts, the loss and the optimizer are not counted."
             )
             change = "more" if self.saved_bytes < 0 else "less"
             yield f"The backward pass needs {_mebibytes(abs(self.saved_bytes))} MiB {change}."

@@ -50,7 +50,7 @@ def advise(
         int | None,
         typer.Option(
             metavar="N",
-            help=f"Batch times sequence length, on one GPU in one pass: {_DEFAULT_TOKENS}.",
+            help=f"Batch times sequence length, in one GPU's pass; {_DEFAULT_TOKENS} by default.",
         ),
     ] = None,
     recipe: Annotated[

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+from octavo._convert import classes
+
 # Their backward passes read their own outputs.
 _KEEP_OUTPUT = (torch.nn.ReLU, torch.nn.Sigmoid, torch.nn.Tanh, torch.nn.Softmax)
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense")
@@ -20,6 +22,12 @@ _SHARES_INPUT_WITH = {
 def _children_with_kept_input(parent: torch.nn.Module) -> Iterator[torch.nn.Module | None]:
     children = parent._modules
     is_attention = "Attention" in type(parent).__name__
+    linear = [child for child in parent.children() if classes.plain_base(child) is not None]
+    has_activation = any(isinstance(child, _KEEP_OUTPUT) for child in parent.children())
+    if len(linear) == 2 and has_activation and not isinstance(parent, torch.nn.Sequential):
+        # An MLP, which may register its activation in any place, but calls it between the two.
+        yield linear[1]
+        return
     previous = None
     for name, child in children.items():
         if (
