@@ -24,7 +24,7 @@ HEADER = ROOT / "src/plan/calibration.h"
 TOLERANCE = 0.15
 LEAST_WITHIN_TOLERANCE = 27
 # The longest that a host has been seen to take for both passes of a `rowwise` layer.
-SLOW_LAYER_MICROSECONDS = 500
+SLOW_LAYER_MICROSECONDS = 350
 
 
 def _device(wanted: str) -> torch.device:

@@ -5,6 +5,7 @@ These run at every call, since hooks and adapters come and go, and `torch.compil
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -61,6 +62,24 @@ def parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor | No
     if recipe is None or any(is_wrapper(type(weight)) for weight in weights):
         return None
     return weights, [layer.bias for layer in layers], recipe
+
+
+_RAN_APART: WeakSet[torch.nn.Module] = WeakSet()
+
+
+def runs_fused(module: torch.nn.Module, is_possible: bool) -> bool:
+    """Whether this call of `module` is fused.
+
+    A gradient checkpoint calls it again in the backward pass, and must save the same tensors then,
+    even if the hook that kept the first call from fusing is gone.
+    """
+    if torch.compiler.is_compiling() or (is_possible and not _RAN_APART):
+        return is_possible
+    if torch._C._current_graph_task_id() != -1:
+        return is_possible and module not in _RAN_APART
+    if torch.is_grad_enabled():
+        (_RAN_APART.discard if is_possible else _RAN_APART.add)(module)
+    return is_possible
 
 
 class Projected:

@@ -1,7 +1,5 @@
 """Layers that compute in FP8."""
 
-from weakref import WeakSet as _WeakSet
-
 import torch
 
 from octavo import _bypass, _fused
@@ -46,24 +44,6 @@ class Linear(torch.nn.Linear):
 _bypass.KNOWN_FORWARDS[Linear] = Linear.forward
 
 
-_RAN_APART: _WeakSet[torch.nn.Module] = _WeakSet()
-
-
-def _fuses(module: torch.nn.Module, is_possible: bool) -> bool:
-    """Whether this call of `module` is fused.
-
-    A gradient checkpoint calls it again in the backward pass, and must save the same tensors then,
-    even if the hook that kept the first call from fusing is gone.
-    """
-    if torch.compiler.is_compiling() or (is_possible and not _RAN_APART):
-        return is_possible
-    if torch._C._current_graph_task_id() != -1:
-        return is_possible and module not in _RAN_APART
-    if torch.is_grad_enabled():
-        (_RAN_APART.discard if is_possible else _RAN_APART.add)(module)
-    return is_possible
-
-
 class GatedMLP(torch.nn.Module):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))` as one fused FP8 operation.
 
@@ -96,7 +76,7 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parameters = _bypass.parameters_of((self.gate_proj, self.up_proj, self.down_proj))
-        if not _fuses(self, parameters is not None) or parameters is None:
+        if not _bypass.runs_fused(self, parameters is not None) or parameters is None:
             activated = _fused.ACTIVATIONS[self.activation](self.gate_proj(x))
             y: torch.Tensor = self.down_proj(activated * self.up_proj(x))
             return y

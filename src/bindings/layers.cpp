@@ -46,7 +46,7 @@ class PerLayer {
 
 class Pass : public Tensors {
  public:
-  Pass(std::string_view operation, Recipe recipe) : Tensors(operation), recipe_(recipe) {}
+  explicit Pass(Recipe recipe) : Tensors("linear"), recipe_(recipe) {}
 
   ForwardInput forward_input(handle tuple) {
     const auto [x, x_codes, x_scale, norm] = unpack<4>(tuple);
@@ -114,7 +114,7 @@ class Pass : public Tensors {
 };
 
 void run_project_forward(handle host, Recipe recipe, handle input, const nb::tuple& layers) {
-  Pass pass("linear", recipe);
+  Pass pass(recipe);
   const ForwardInput source = pass.forward_input(input);
   const PerLayer<ForwardLayer> each(layers, [&](handle item) { return pass.forward_layer(item); });
   pass.run(host,
@@ -123,7 +123,7 @@ void run_project_forward(handle host, Recipe recipe, handle input, const nb::tup
 
 void run_project_backward(handle host, Recipe recipe, handle input, const nb::tuple& layers,
                           const nb::tuple& gradients) {
-  Pass pass("linear", recipe);
+  Pass pass(recipe);
   const PerLayer<View> incoming(gradients,
                                 [&](handle item) { return pass.matrix("the gradient", item); });
   const BackwardInput source = pass.backward_input(input);
@@ -136,7 +136,7 @@ void run_project_backward(handle host, Recipe recipe, handle input, const nb::tu
 
 void run_gated_mlp_forward(handle host, Recipe recipe, handle input, handle layers,
                            handle product) {
-  Pass pass("gated_mlp", recipe);
+  Pass pass(recipe);
   const auto [gate, up, down] = unpack<3>(layers);
   const auto [activation, scale] = unpack<2>(product);
   const GatedMlpForward mlp{
@@ -148,7 +148,7 @@ void run_gated_mlp_forward(handle host, Recipe recipe, handle input, handle laye
 
 void run_gated_mlp_backward(handle host, Recipe recipe, handle input, handle layers, handle product,
                             handle gradient) {
-  Pass pass("gated_mlp", recipe);
+  Pass pass(recipe);
   const auto [gate, up, down] = unpack<3>(layers);
   const auto [activation, scale, gate_output, up_output] = unpack<4>(product);
   const View incoming = pass.matrix("the gradient", gradient);

@@ -123,7 +123,7 @@ void project_backward(const BackwardInput& input, std::span<const BackwardLayer>
 }
 
 void gated_mlp_backward(const GatedMlpBackward& pass, Recipe recipe, const Context& context) {
-  Call call("gated_mlp", context);
+  Call call("linear", context);
   const Checks& check = call.check();
   const RecipeCasts casts = RecipeCasts::of(recipe);
   const BackwardInput& input = pass.input;

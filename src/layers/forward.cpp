@@ -71,7 +71,7 @@ void project_forward(const ForwardInput& input, std::span<const ForwardLayer> la
 }
 
 void gated_mlp_forward(const GatedMlpForward& pass, Recipe recipe, const Context& context) {
-  Call call("gated_mlp", context);
+  Call call("linear", context);
   const RecipeCasts casts = RecipeCasts::of(recipe);
   const GatedProduct product{pass.gate.y, pass.up.y, pass.activation};
   check_gated_product(call.check(), product);

@@ -63,7 +63,10 @@ void* Call::take(std::int64_t bytes) {
 }
 
 View Call::take_codes(DType dtype, Shape shape) {
-  const std::int64_t row_stride = round_up(shape.columns, kRowAlignmentBytes);
+  // A product reads whole cache lines fastest. Short rows aren't worth the padding.
+  constexpr int kLineBytes = 128;
+  const std::int64_t row_stride =
+      round_up(shape.columns, shape.columns > 8 * kLineBytes ? kLineBytes : kRowAlignmentBytes);
   const std::int64_t batch_stride = shape.rows * row_stride;
   return {take(shape.batches * batch_stride), dtype, shape, {batch_stride, row_stride, 1}};
 }

@@ -27,12 +27,24 @@ const Factors& factors_of(Recipe recipe) {
   return recipe == Recipe::tensorwise ? calibration::kTensorwise : calibration::kBlockwise;
 }
 
+/// A compiler makes one kernel a pass of bf16's norm, and of its gate. What FP8 gains only by
+/// fusing those would be a loss in a compiled model, or in a CUDA graph.
+DeviceTerms as_if_compiled(DeviceTerms bf16) {
+  constexpr double kNormBytesLeft = 10.0 / 128;
+  constexpr double kGateBytesLeft = 16.0 / 28;
+  bf16.norm *= kNormBytesLeft;
+  bf16.gate *= kGateBytesLeft;
+  return bf16;
+}
+
 Prediction compare(const StepWork& bf16, const StepWork& fp8, const Factors& factors) {
   Prediction prediction{step_seconds(bf16, calibration::kBf16), step_seconds(fp8, factors),
                         bf16.saved_bytes, fp8.saved_bytes};
   const double slow_host_seconds = calibration::kSlowHost * seconds(fp8.host, factors.host);
+  const double compiled_seconds = seconds(as_if_compiled(bf16.device), calibration::kBf16.device);
   prediction.gains = prediction.bf16_seconds >=
-                     kLeastSpeedup * std::max(prediction.fp8_seconds, slow_host_seconds);
+                         kLeastSpeedup * std::max(prediction.fp8_seconds, slow_host_seconds) &&
+                     compiled_seconds >= kLeastSpeedup * seconds(fp8.device, factors.device);
   return prediction;
 }
 

@@ -15,7 +15,7 @@ struct Prediction {
   double fp8_seconds = 0;
   double bf16_saved_bytes = 0;
   double fp8_saved_bytes = 0;
-  /// Whether the gain exceeds the model's error, even on a slow host.
+  /// Whether the gain exceeds the model's error, even on a slow host, or beside compiled bf16.
   bool gains = false;
 
   double speedup() const { return bf16_seconds / fp8_seconds; }

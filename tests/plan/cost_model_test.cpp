@@ -25,11 +25,20 @@ class CostModel : public testing::TestWithParam<Recipe> {
 };
 
 TEST_P(CostModel, LargeLayersGainButLessThanTwice) {
-  for (const LinearShape shape : {LinearShape{16384, 4096, 14336}, LinearShape{8192, 8192, 8192},
-                                  LinearShape{std::int64_t{1} << 40, 65536, 65536}}) {
+  for (const LinearShape shape : {LinearShape{16384, 4096, 14336}, LinearShape{8192, 8192, 8192}}) {
     EXPECT_GT(speedup(shape), 1.2) << shape.tokens << " tokens";
     EXPECT_LT(speedup(shape), 2.0) << shape.tokens << " tokens";
   }
+}
+
+TEST_P(CostModel, AnEndlessLayerGainsAboutTwice) {
+  EXPECT_NEAR(speedup({std::int64_t{1} << 40, 65536, 65536}), 2.0, 0.25);
+}
+
+TEST_P(CostModel, FewerLaunchesAloneAreNoGain) {
+  const Prediction tiny = predict(GatedMlpShape{1024, 256, 896, true}, GetParam());
+  EXPECT_FALSE(tiny.gains) << tiny.speedup();
+  EXPECT_FALSE(predict(Projections{65536, 256, {256, 64, 64}, true}, GetParam()).gains);
 }
 
 TEST_P(CostModel, SmallOrThinLayersLose) {

@@ -177,7 +177,7 @@ def test_which_norms_fuse(features, dtype, fuses):
     x, norm = torch.ones(2, features), _fused.Norm(torch.ones(features, dtype=dtype), 1e-5)
     assert _fused.can_fuse_norm(x, norm.weight) == fuses
     if not fuses:
-        with pytest.raises(ValueError, match=r"octavo\.project: x is .*apply the norm first"):
+        with pytest.raises(ValueError, match=r"octavo\.linear: x is .*apply the norm first"):
             _fused.project(x, [x], [None], norm=norm, recipe="rowwise")
 
 
@@ -193,5 +193,5 @@ def test_which_norms_fuse(features, dtype, fuses):
 )
 def test_errors(shapes, activation, message):
     arguments = torch.ones(2, 8), [torch.ones(shape) for shape in shapes], [None] * len(shapes)
-    with pytest.raises(ValueError, match=rf"octavo\.gated_mlp: {message}"):
+    with pytest.raises(ValueError, match=rf"octavo\.linear: {message}"):
         _fused.gated_mlp(*arguments, norm=None, activation=activation, recipe="rowwise")

@@ -158,7 +158,7 @@ def test_saved_tensors_may_come_back_in_another_layout(device, recipe, block):
 
 def test_a_second_derivative_is_an_error_and_not_a_zero():
     tensors = MLP.tensors(3, 8)
-    with pytest.raises(RuntimeError, match=r"octavo\.gated_mlp: .*create_graph=True"):
+    with pytest.raises(RuntimeError, match=r"octavo\.linear: .*create_graph=True"):
         torch.autograd.grad(MLP.fused(tensors)[0].sum(), tensors["x"], create_graph=True)
 
 

@@ -11,10 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from octavo import _fused
-from octavo._bypass import Projected, can_feed, can_skip, parameters_of
+from octavo._bypass import Projected, can_feed, can_skip, parameters_of, runs_fused
 from octavo._checks import is_wrapper
 from octavo._convert import families
-from octavo.nn import _fuses
 
 Forward = Callable[..., Any]
 
@@ -42,7 +41,7 @@ class _LayerWithDeferredNorms:
         for name, consumer_name in families.CONSUMERS.items():
             norm, consumer = layer._modules.get(name), layer._modules.get(consumer_name)
             is_known = type(norm) in families.NORMS and hasattr(type(consumer), FUSED)
-            if is_known and _fuses(norm, can_skip(norm) and can_feed(consumer)):
+            if is_known and runs_fused(norm, can_skip(norm) and can_feed(consumer)):
                 setattr(self, name, partial(_Unnormalized, norm))
                 # Found sooner here than through the layer.
                 setattr(self, consumer_name, consumer)
@@ -78,7 +77,7 @@ def attention(
 ) -> Any:
     layers = projections(module, families.ATTENTION)
     parameters = parameters_of(layers) if fuses else None
-    if not _fuses(module, parameters is not None) or parameters is None:
+    if not runs_fused(module, parameters is not None) or parameters is None:
         return original(module, _normalized(hidden_states), *args, **kwargs)
     weights, biases, recipe = parameters
     x, norm = _input_and_norm(hidden_states)
@@ -90,7 +89,7 @@ def mlp(original: Forward, fuses: bool, module: Any, /, x: Any, *args: Any, **kw
     act_fn = module._modules.get("act_fn")
     fuses = fuses and type(act_fn) in families.ACTIVATIONS and can_skip(act_fn)
     parameters = parameters_of(projections(module, families.MLP)) if fuses else None
-    if not _fuses(module, parameters is not None) or parameters is None:
+    if not runs_fused(module, parameters is not None) or parameters is None:
         return original(module, _normalized(x), *args, **kwargs)
     weights, biases, recipe = parameters
     x, norm = _input_and_norm(x)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from octavo import _core, _fused, nn
+from octavo import _fused, nn
 from octavo._bypass import KNOWN_FORWARDS, has_known_forward, is_unmodified
 from octavo._convert import classes, families, forwards
 from octavo._convert.forwards import FUSED
@@ -67,8 +67,7 @@ def _can_hand_over(norm: Any) -> bool:
 def _suits_kernels(part: str, layers: list[Any]) -> bool:
     if any(type(layer) not in (torch.nn.Linear, nn.Linear) for layer in layers):
         return False
-    width = layers[0].out_features
-    return part != families.MLP or _fused._suits_kernels(width, _core.MOST_GATED_FEATURES)
+    return part != families.MLP or _fused.can_fuse_gate(layers[0].out_features)
 
 
 def groups(model: torch.nn.Module) -> Iterator[Group]:

@@ -15,7 +15,10 @@ from octavo._fused.signature import MOST_LAYERS, Settings
 from octavo._linear import linear
 from octavo._recipe import check_recipe
 
-__all__ = ["ACTIVATIONS", "Norm", "can_fuse_norm", "gated_mlp", "project"]
+__all__ = ["ACTIVATIONS", "Norm", "can_fuse_gate", "can_fuse_norm", "gated_mlp", "project"]
+
+# The name by which users know these layers, for errors.
+_OPERATION = "linear"
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
@@ -36,6 +39,11 @@ def _suits_kernels(features: int, most: int) -> bool:
     return 0 < features <= most and features % _core.FUSED_WIDTH_MULTIPLE == 0
 
 
+def can_fuse_gate(hidden_features: int) -> bool:
+    """If not, `gated_mlp` runs its activation in PyTorch."""
+    return _suits_kernels(hidden_features, _core.MOST_GATED_FEATURES)
+
+
 def can_fuse_norm(x: Tensor, weight: Tensor) -> bool:
     """If not, the caller runs its own norm."""
     return (
@@ -46,25 +54,25 @@ def can_fuse_norm(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _check_input(operation: str, x: Tensor, norm: Norm | None, recipe: str) -> None:
-    check_recipe(operation, recipe)
-    check_tensor(operation, "x", x, FLOAT_DTYPES)
+def _check_input(x: Tensor, norm: Norm | None, recipe: str) -> None:
+    check_recipe(_OPERATION, recipe)
+    check_tensor(_OPERATION, "x", x, FLOAT_DTYPES)
     if norm is None:
         return
-    check_tensor(operation, "the norm's weight", norm.weight, FLOAT_DTYPES)
+    check_tensor(_OPERATION, "the norm's weight", norm.weight, FLOAT_DTYPES)
     if not can_fuse_norm(x, norm.weight):
         raise ValueError(
-            f"octavo.{operation}: x is {x.dtype} of {list(x.shape)} and the norm's weight is "
+            f"octavo.{_OPERATION}: x is {x.dtype} of {list(x.shape)} and the norm's weight is "
             f"{norm.weight.dtype} of {list(norm.weight.shape)}, but they must share a dtype and a "
             f"width of at most {_core.MOST_NORM_FEATURES} that {_core.FUSED_WIDTH_MULTIPLE} "
             "divides; apply the norm first"
         )
 
 
-def _check_counts(operation: str, weights: int, biases: int, allowed: tuple[int, ...]) -> None:
+def _check_counts(weights: int, biases: int, allowed: tuple[int, ...]) -> None:
     if weights not in allowed or biases != weights:
         raise ValueError(
-            f"octavo.{operation}: {weights} weights came with {biases} biases, but there must be "
+            f"octavo.{_OPERATION}: {weights} weights came with {biases} biases, but there must be "
             f"{one_of(allowed)} of each; pass None for a missing bias"
         )
 
@@ -97,10 +105,10 @@ def project(
     recipe: str,
 ) -> tuple[Tensor, ...]:
     """One to three linear layers of the same input, which is cast once and saved once."""
-    _check_input("project", x, norm, recipe)
-    _check_counts("project", len(weights), len(biases), (1, 2, 3))
+    _check_input(x, norm, recipe)
+    _check_counts(len(weights), len(biases), (1, 2, 3))
     for weight, bias in zip(weights, biases, strict=True):
-        check_layer("project", x.shape, weight, bias)
+        check_layer(_OPERATION, x.shape, weight, bias)
     return _run(x, weights, biases, norm, None, recipe)[: len(weights)]
 
 
@@ -114,26 +122,26 @@ def gated_mlp(
     recipe: str,
 ) -> Tensor:
     """down(activation(gate(x)) * up(x)), with the parameters in the order gate, up, down."""
-    _check_input("gated_mlp", x, norm, recipe)
-    _check_counts("gated_mlp", len(weights), len(biases), (3,))
+    _check_input(x, norm, recipe)
+    _check_counts(len(weights), len(biases), (3,))
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(
-            f"octavo.gated_mlp: activation is {activation!r}, but must be "
+            f"octavo.{_OPERATION}: activation is {activation!r}, but must be "
             f"{one_of(tuple(ACTIVATIONS))}"
         )
     gate, up, down = weights
-    check_layer("gated_mlp", x.shape, gate, biases[0])
-    check_layer("gated_mlp", x.shape, up, biases[1])
-    check_tensor("gated_mlp", "weight", down, FLOAT_DTYPES)
+    check_layer(_OPERATION, x.shape, gate, biases[0])
+    check_layer(_OPERATION, x.shape, up, biases[1])
+    check_tensor(_OPERATION, "weight", down, FLOAT_DTYPES)
     hidden_features = gate.shape[0]
     if up.shape[0] != hidden_features or down.shape[1:] != (hidden_features,):
         raise ValueError(
-            f"octavo.gated_mlp: the weights are {[list(weight.shape) for weight in weights]}, but "
+            f"octavo.{_OPERATION}: the weights are {[list(weight.shape) for weight in weights]}, but "
             "gate's and up's must be [hidden_features, in_features], and down's [out_features, "
             "hidden_features]"
         )
-    check_layer("gated_mlp", (hidden_features,), down, biases[2])
-    if _suits_kernels(hidden_features, _core.MOST_GATED_FEATURES):
+    check_layer(_OPERATION, (hidden_features,), down, biases[2])
+    if can_fuse_gate(hidden_features):
         return _run(x, weights, biases, norm, activation, recipe)[2]
     gated, upped, _ = _run(x, weights[:2], biases[:2], norm, None, recipe)
     return linear(ACTIVATIONS[activation](gated) * upped, down, biases[2], recipe=recipe)

@@ -29,10 +29,6 @@ from octavo._operator import is_direct
 _FOR_OPTIONS = (None,) * (len(Settings._fields) + 3)
 
 
-def _name(settings: Settings) -> str:
-    return "project" if settings.activation is None else "gated_mlp"
-
-
 def _kept(is_needed: bool, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     return tensors if is_needed else (None,) * len(tensors)
 
@@ -73,7 +69,7 @@ def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
     some_gradient = next((gradient for gradient in gradients if gradient is not None), None)
     if some_gradient is None:
         return (None,) * INPUT_COUNT + _FOR_OPTIONS
-    refuse_second_derivative(_name(settings))
+    refuse_second_derivative("linear")
     for position in unused_gradients(ctx, some_gradient, ctx.in_features):
         dtypes[ctx.positions[position]] = None
     for layer, gradient in enumerate(gradients):
@@ -121,7 +117,7 @@ def apply(
     """The three layers' outputs. Of a gated MLP, only the last may be used."""
     if torch.compiler.is_compiling():
         return forward(*tensors, *settings, dtype, saves_input)[YS]
-    refuse_function_transforms(_name(settings))
+    refuse_function_transforms("linear")
     if is_direct([tensor for tensor in tensors if tensor is not None]):
         return _enter(*tensors, *settings, dtype, saves_input, run_forward)
     ys: tuple[Any, ...] = _Fused.apply(*tensors, *settings, dtype, saves_input, forward)  # type: ignore[no-untyped-call]

@@ -32,10 +32,7 @@ def layer_count(shape: Shape, device: torch.device) -> int:
 def _trial(
     adapt: Callable[[Linear], Module], floor_db: float, shape: Shape, device: torch.device
 ) -> Trial:
-    """Layers side by side, each with tensors of its own.
-
-    Unlike layers in a row, they all have the given shape, and autograd has no gradients to add up.
-    """
+    """Square layers form a chain. Others can't, and stand side by side with inputs of their own."""
     tokens, in_features, out_features = shape
     new_layer = partial(Linear, bias=False, dtype=torch.bfloat16, device=device)
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
@@ -44,20 +41,29 @@ def _trial(
     weights = [layer.get_parameter("weight") for layer in layers]
     for weight in weights:
         torch.nn.init.normal_(weight, std=in_features**-0.5)
-    inputs = [normal(tokens, in_features, requires_grad=True) for _ in layers]
-    incoming = [normal(tokens, out_features) for _ in layers]
+    chains = [layers] if in_features == out_features else [[layer] for layer in layers]
+    inputs = [normal(tokens, in_features, requires_grad=True) for _ in chains]
+    incoming = [normal(tokens, out_features) for _ in chains]
 
     def step() -> Outputs:
-        outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
-        gradients = torch.autograd.grad(outputs, [*inputs, *weights], incoming)
-        return outputs[0], gradients[0], gradients[count]
+        """The last layer's input, and its three products."""
+        outputs = []
+        for chain, y in zip(chains, inputs, strict=True):
+            for layer in chain:
+                x, y = y, layer(y)
+            outputs.append(y)
+        *_, weight_gradient, x_gradient = torch.autograd.grad(
+            outputs, [*inputs, *weights, x], incoming
+        )
+        return x.detach(), y.detach(), x_gradient, weight_gradient
 
     def check(outputs: Outputs) -> Decibels:
-        x, w, g = inputs[0], weights[0], incoming[0]
+        x, *results = outputs
+        w, g = weights[-1], incoming[-1]
         products = {"Y": (x, w.mT), "dX": (g, w), "dW": (g.mT, x)}
         return {
             name: check_product(name, result, a, b, floor_db)
-            for (name, (a, b)), result in zip(products.items(), outputs, strict=True)
+            for (name, (a, b)), result in zip(products.items(), results, strict=True)
         }
 
     return Trial([step], check, copies=count)
