@@ -136,9 +136,9 @@ def gated_mlp(
     hidden_features = gate.shape[0]
     if up.shape[0] != hidden_features or down.shape[1:] != (hidden_features,):
         raise ValueError(
-            f"octavo.{_OPERATION}: the weights are {[list(weight.shape) for weight in weights]}, but "
-            "gate's and up's must be [hidden_features, in_features], and down's [out_features, "
-            "hidden_features]"
+            f"octavo.{_OPERATION}: the weights are {[list(weight.shape) for weight in weights]}, "
+            "but gate's and up's must be [hidden_features, in_features], and down's "
+            "[out_features, hidden_features]"
         )
     check_layer(_OPERATION, (hidden_features,), down, biases[2])
     if can_fuse_gate(hidden_features):
