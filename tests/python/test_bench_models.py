@@ -91,11 +91,11 @@ class TestModel:
             return graph
 
         monkeypatch.setattr(torch._inductor, "compile", count)
-        monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
         tasks = [
             model.Task(SMALL_LLAMA, torch.device("cpu"), adapt, 10)
             for adapt in (to_bf16, partial(to_octavo, "rowwise"))
         ]
-        for trial in [model.trial(task, compiled=True) for task in tasks]:
-            trial.check(trial.calls[0]())
+        with torch._dynamo.config.patch(recompile_limit=1):
+            for trial in [model.trial(task, compiled=True) for task in tasks]:
+                trial.check(trial.calls[0]())
         assert len(graphs) == 2
