@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from octavo._printable import printable
+
 ROOT = Path(__file__).resolve().parents[1]
 # Many times a whole run of `octavo bench`.
 _MOST_BYTES = 2**26
@@ -15,8 +17,7 @@ Content = TypeVar("Content")
 
 
 def fail(message: str) -> NoReturn:
-    visible = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
-    sys.exit(f"{Path(sys.argv[0]).name}: {visible}")
+    sys.exit(f"{Path(sys.argv[0]).name}: {printable(message, 'utf-8')}")
 
 
 def read_json(path: Path, command: str, parse: Callable[[Any], Content]) -> Content:
