@@ -1,5 +1,10 @@
 // down(activation(gate(X)) * up(X)). The product in the middle is never saved: the backward pass
 // computes it again from the outputs of gate and up.
+//
+// With choices it is a block of experts, whose layers are stacks as with offsets, and have no bias.
+// X, Y and their gradients have a row for each token, and are as a norm's input. All that lies
+// between, the saved input too, has a row for each choice. The choice's weight goes into the
+// product, so down's output isn't needed for the weight's gradient, and isn't saved.
 #pragma once
 
 #include <optional>
@@ -8,6 +13,14 @@
 #include "plan/fused_jobs.h"
 
 namespace octavo {
+
+/// The experts that each token goes to. One that doesn't exist adds nothing, and has no gradient.
+struct Choices {
+  Indices experts;  ///< token after token
+  View weights;     ///< one row, in the same order
+  std::int64_t per_token = 0;
+  std::int64_t expert_count = 0;
+};
 
 struct GatedMlpForward {
   ForwardInput input;
@@ -18,6 +31,7 @@ struct GatedMlpForward {
   Activation activation = Activation::silu;
   /// Written for down's dW, unless that takes a form of its own, as under `blockwise`.
   std::optional<View> product_scale;
+  std::optional<Choices> choices = {};
 };
 
 struct GatedMlpBackward {
@@ -28,6 +42,8 @@ struct GatedMlpBackward {
   View gradient;
   GatedProduct product;  ///< not read if only down's bias needs a gradient
   View product_scale;    ///< read only for down's dW
+  std::optional<Choices> choices = {};
+  std::optional<View> choice_weight_gradient = {};
 };
 
 void gated_mlp_forward(const GatedMlpForward& pass, Recipe recipe, const Context& context);

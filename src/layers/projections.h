@@ -1,6 +1,10 @@
 // Linear layers that read one input, which is cast once for them all. A plain layer is one of them.
 //
 // Each gives Y = X Wᵀ + bias, for X [M, K] and W [N, K], and gets the gradient G [M, N].
+//
+// With offsets, the rows fall into E groups, each with a layer of its own. W and its scales are
+// then stacks of E, and so is the bias: [E, 1, N]. Gradients have the shapes of their tensors, and
+// dW may be column-major. There is no norm, and the recipe isn't `tensorwise`.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +14,7 @@
 #include "octavo/context.h"
 #include "octavo/quantized.h"
 #include "octavo/view.h"
+#include "plan/groups.h"
 #include "plan/recipe.h"
 
 namespace octavo {
@@ -24,7 +29,8 @@ struct Norm {
   View inverse_rms;  ///< one row of M, which the forward pass writes
 };
 
-/// X as the forward pass leaves it for dW. It has the granularity of the recipe's weights.
+/// X as the forward pass leaves it for dW. It has the granularity of the recipe's weights. In
+/// blocks and with groups, it is padded: see plan/groups.h.
 struct SavedInput {
   View codes;
   View scale;
@@ -34,6 +40,7 @@ struct ForwardInput {
   View x;
   std::optional<Norm> norm;
   std::optional<SavedInput> saved;
+  std::optional<Indices> offsets = {};  ///< where each group's rows end
 };
 
 struct ForwardLayer {
@@ -57,6 +64,7 @@ struct BackwardInput {
   std::optional<View> x_gradient;
   std::optional<BackwardNorm> norm;  ///< present only if x or the norm's weight needs a gradient
   SavedInput saved;                  ///< read only for dW
+  std::optional<Indices> offsets = {};
 
   bool needs_gradient() const { return x_gradient || norm; }
 };

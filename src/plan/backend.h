@@ -5,6 +5,7 @@
 #include "plan/dequantize_job.h"
 #include "plan/fused_jobs.h"
 #include "plan/gemm_job.h"
+#include "plan/routing_jobs.h"
 
 namespace octavo {
 
@@ -25,15 +26,21 @@ class Backend {
   virtual void cast_tiles(const TileCastJob& job) const = 0;
   virtual void cast_normalized(const FusedRowJob<RmsNorm>& job) const = 0;
   virtual void cast_gated(const FusedRowJob<GatedProduct>& job) const = 0;
+  virtual void cast_gathered(const FusedRowJob<GatheredRows>& job) const = 0;
   virtual void cast_gated_gradient(const GatedGradientJob& job) const = 0;
   virtual void find_norm_gradient(const NormGradientJob& job) const = 0;
   /// Adds up the rows (maybe none) of a float32 matrix in a fixed order. `out` is [1, 1, columns].
-  virtual void sum_rows(const View& x, const View& out) const = 0;
-  /// Moves FP8 codes. `from` has any strides; `to` is row-major, or else column-major.
-  virtual void copy_codes(const View& from, const View& to) const = 0;
+  /// With groups, x has a row for each tile, and `out` a batch for each group.
+  virtual void sum_rows(const View& x, const View& out, const Groups& groups) const = 0;
+  /// Moves FP8 codes. `from` has any strides; `to` is row-major, or else column-major. With groups,
+  /// `to` is padded with zeros, and the rest is skipped.
+  virtual void copy_codes(const View& from, const View& to, const Groups& groups) const = 0;
   virtual void scan_buckets(const BucketScanJob& job) const = 0;
   virtual void dequantize(const DequantizeJob& job) const = 0;
   virtual void multiply(const GemmJob& job) const = 0;
+  virtual void lay_out_groups(const GroupJob& job) const = 0;
+  virtual void route(const RoutingJob& job) const = 0;
+  virtual void sum_by_token(const TokenSumJob& job) const = 0;
 };
 
 }  // namespace octavo

@@ -7,6 +7,7 @@
 #include "numerics/scale_rule.h"
 #include "octavo/quantized.h"
 #include "plan/buckets.h"
+#include "plan/groups.h"
 #include "plan/scale_map.h"
 
 namespace octavo {
@@ -83,6 +84,12 @@ struct TileCastJob {
   /// If set, the job has one form, by row or by column, and does the AmaxJob for it on the way.
   /// These are zeroed words, one for each strip of its CastOrder.
   std::uint32_t* strip_counters = nullptr;
+  /// If set, the tiles are those of the groups, and the rest is skipped. What the job writes is
+  /// then padded, as if zeros stood in x. Folds and given scales go by the unpadded rows, and take
+  /// the group for their batch. The forms are in e4m3, with scales that are given or within a tile.
+  Groups groups = {};
+  /// With groups, this may name the row of x that each row is. x is then as for a fused job.
+  const int* source_rows = nullptr;
 };
 
 }  // namespace octavo

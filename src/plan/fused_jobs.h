@@ -28,14 +28,22 @@ struct RmsNorm {
   float* inverse_rms = nullptr;
 };
 
-/// activation(gate) * up.
+/// (activation(gate) * up) * weight.
 struct GatedProduct {
   View gate;
   View up;
   Activation activation = Activation::silu;
+  const float* row_weights = nullptr;  ///< 1 if absent
 };
 
-/// Computes the rows of an RmsNorm or a GatedProduct, and casts or stores them.
+/// Row r is row `source_rows[r]` of x.
+struct GatheredRows {
+  View x;
+  const int* source_rows = nullptr;
+  std::int64_t count = 0;
+};
+
+/// Computes the rows of one of the three above, and casts or stores them.
 template <typename Source>
 struct FusedRowJob {
   Source source;
@@ -59,10 +67,18 @@ struct TileOutputs {
 struct GatedGradientJob {
   GatedProduct source;
   View gradient;
-  TileOutputs gate_gradient;  ///< gradient * up * slope(gate)
-  TileOutputs up_gradient;    ///< gradient * activation(gate)
+  TileOutputs gate_gradient;  ///< (gradient * weight) * up * slope(gate)
+  TileOutputs up_gradient;    ///< (gradient * weight) * activation(gate)
   TileOutputs product;
   CounterReset reset;
+  /// As a TileCastJob's. The source has row weights if and only if this is set, and no output then
+  /// has `values`.
+  Groups groups = {};
+  /// With groups, may receive each tile's share in the row weights' gradients, which is a row's sum
+  /// of gradient * (activation(gate) * up). Contiguous [tiles across, rows], where a row takes the
+  /// place `choice_of_row[row]`. Nothing is written for the rest.
+  float* row_weight_shares = nullptr;
+  const int* choice_of_row = nullptr;
 };
 
 /// The backward pass of an RmsNorm. Either output is absent if its data is null.

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "octavo/view.h"
+#include "plan/groups.h"
 #include "plan/scale_map.h"
 
 namespace octavo {
@@ -19,6 +20,18 @@ enum class Accumulation : std::uint8_t {
   fast,      ///< the tensor cores keep the whole sum
   promoted,  ///< each step's sum is added to a float32 total
   scaled,    ///< the same, times the step's scales
+};
+
+/// Which axis of a product the groups cut.
+enum class Ragged : std::uint8_t {
+  none,
+  /// a and out are one matrix each, and a group's rows meet its own batch of b and of the bias.
+  /// Whatever a and its scales hold, the result for the rest is zero.
+  rows,
+  padded_rows,  ///< the same, but a and its scales are padded
+  /// a and b are one matrix each, and padded along K. A group's sum is its own batch of out. There
+  /// are no scales but those of steps, and no bias.
+  k,
 };
 
 /// How the GPU divides a product.
@@ -37,8 +50,8 @@ struct GemmPlan {
 struct GemmJob {
   View a;                 ///< [batches, M, K], with aligned rows
   View b;                 ///< [batches or 1, N, K], with aligned rows
-  View out;               ///< [batches, M, N], row-major, of any alignment
-  View bias;              ///< [1, 1, N]; absent if its data is null
+  View out;               ///< [batches, M, N], row-major or column-major, of any alignment
+  View bias;              ///< [b's batches or 1, 1, N]; absent if its data is null
   ScaleMap a_step_scale;  ///< over a
   ScaleMap b_step_scale;  ///< over b; the same for all of a 128 x 128 block
   ScaleMap row_scale;     ///< over a; constant along K
@@ -51,6 +64,10 @@ struct GemmJob {
   View partial_sums;
   /// A zeroed word from which clusters draw their tiles. Null if each cluster has just one.
   std::uint32_t* tile_counter = nullptr;
+  /// With groups there is always a counter, and K isn't split. Ragged rows take no cluster, and
+  /// their `out` is row-major.
+  Ragged ragged = Ragged::none;
+  Groups groups;
 };
 
 }  // namespace octavo

@@ -1,0 +1,58 @@
+// The jobs that bring tokens to their experts and back.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "octavo/view.h"
+#include "plan/groups.h"
+
+namespace octavo {
+
+/// Fills in the tables. A group ends at the largest of the offsets up to its own, within the rows.
+struct GroupJob {
+  Indices offsets;
+  int rows = 0;  ///< maybe none
+  Groups groups;
+};
+
+/// Choice `token * per_token + i` is a token's i-th expert. Each choice has a row, and the rows are
+/// sorted by expert and then by choice. Choices of an expert that doesn't exist come last.
+struct Routing {
+  int per_token = 0;
+  int* row_of_choice = nullptr;  ///< kNoRow where the expert doesn't exist
+  int* choice_of_row = nullptr;
+  int* token_of_row = nullptr;
+  float* weight_of_row = nullptr;
+
+  static constexpr int kNoRow = -1;
+};
+
+struct RoutingJob {
+  Indices experts;  ///< of each choice; there may be none
+  View weights;     ///< [1, 1, choices]
+  int expert_count = 0;
+  Routing routing;
+  int* offsets = nullptr;  ///< receives where each expert's rows end
+  /// The GPU counts the choices in this many runs, in `share_counts` of [expert_count + 1, shares].
+  int shares = 0;
+  int* share_counts = nullptr;
+};
+
+/// A warp sorts a run, and one block adds up all the counts.
+constexpr int plan_routing_shares(std::int64_t choices, int experts) {
+  constexpr int kUsualChoices = 256;
+  constexpr int kMostCounts = 32768;
+  return static_cast<int>(
+      std::clamp<std::int64_t>(choices / kUsualChoices, 1, kMostCounts / (experts + 1)));
+}
+
+/// Each token's row of `out` is the float32 sum of its choices' rows, in the order of the choices.
+/// The matrices are as those of plan/fused_jobs.h, but `rows` is empty if `per_token` is 0.
+struct TokenSumJob {
+  View rows;
+  Routing routing;
+  View out;
+};
+
+}  // namespace octavo
