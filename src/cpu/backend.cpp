@@ -50,6 +50,11 @@ class CpuBackend final : public Backend {
     cpu::cast_gated(job, machine_);
   }
 
+  void cast_gathered(const FusedRowJob<GatheredRows>& job) const override {
+    reset_counters(job.reset);
+    cpu::cast_gathered(job, machine_);
+  }
+
   void cast_gated_gradient(const GatedGradientJob& job) const override {
     reset_counters(job.reset);
     cpu::cast_gated_gradient(job, machine_);
@@ -59,10 +64,12 @@ class CpuBackend final : public Backend {
     cpu::find_norm_gradient(job, machine_);
   }
 
-  void sum_rows(const View& x, const View& out) const override { cpu::sum_rows(x, out, machine_); }
+  void sum_rows(const View& x, const View& out, const Groups& groups) const override {
+    cpu::sum_rows(x, out, groups, machine_);
+  }
 
-  void copy_codes(const View& from, const View& to) const override {
-    cpu::copy_codes(from, to, machine_);
+  void copy_codes(const View& from, const View& to, const Groups& groups) const override {
+    cpu::copy_codes(from, to, groups, machine_);
   }
 
   void scan_buckets(const BucketScanJob& job) const override { cpu::scan_buckets(job); }
@@ -70,6 +77,12 @@ class CpuBackend final : public Backend {
   void dequantize(const DequantizeJob& job) const override { cpu::dequantize(job, machine_); }
 
   void multiply(const GemmJob& job) const override { cpu::multiply(job, machine_); }
+
+  void lay_out_groups(const GroupJob& job) const override { cpu::lay_out_groups(job); }
+
+  void route(const RoutingJob& job) const override { cpu::route(job, machine_); }
+
+  void sum_by_token(const TokenSumJob& job) const override { cpu::sum_by_token(job, machine_); }
 
  private:
   Machine machine_;

@@ -2,9 +2,9 @@
 #include <cstdint>
 
 #include "cpu/jobs.h"
-#include "cpu/regions.h"
 #include "cpu/strided.h"
 #include "cpu/tile_groups.h"
+#include "cpu/tiles.h"
 
 namespace octavo::cpu {
 namespace {
@@ -12,6 +12,26 @@ namespace {
 struct alignas(kCacheLineBytes) Tile {
   float rows[kTileLength][kTileLength];
 };
+
+void clear_padding(const TilePlace& place, Tile& tile) {
+  for (std::int64_t row = place.from.rows; row < place.to.rows; ++row) {
+    std::fill_n(tile.rows[row], place.to.columns, 0.0F);
+  }
+}
+
+void load_tile(const TileCastJob& job, const TilePlace& place, const Kernels& kernels, Tile& x) {
+  const Region& from = place.from;
+  const auto row_of_x = [&](int row) {
+    const std::int64_t index = from.row + row;
+    return slice(job.x, {from.batch, job.source_rows != nullptr ? job.source_rows[index] : index,
+                         from.column, 1, from.columns});
+  };
+  for (int row = 0; row < from.rows; ++row) {
+    if (row + kPrefetchRows < from.rows) prefetch_row(row_of_x(row + kPrefetchRows), 0);
+    load_row(kernels, row_of_x(row), 0, x.rows[row]);
+  }
+  clear_padding(place, x);
+}
 
 /// A group may span many tiles. The first of them writes its scale.
 bool writes_scales(const ScaleMap& scales, const Region& region) {
@@ -21,9 +41,10 @@ bool writes_scales(const ScaleMap& scales, const Region& region) {
 }
 
 /// The values that a form's multipliers apply to: `x` itself if it can, or else `scratch`.
-const Tile& prepare(const CastForm& form, const Region& region, const Tile& x, Tile& scratch) {
+const Tile& prepare(const CastForm& form, const TilePlace& place, const Tile& x, Tile& scratch) {
   const bool given = form.source == ScaleSource::given;
   if (!given && !form.fold) return x;  // NOLINT(*-const-ref-from-parameter): x is no temporary
+  const Region& region = place.factors;
   const TileGroups fold = TileGroups::read(form.fold, region);
   for (int row = 0; row < region.rows; ++row) {
     const float* values = x.rows[row];
@@ -33,17 +54,20 @@ const Tile& prepare(const CastForm& form, const Region& region, const Tile& x, T
     }
     if (form.fold) fold.multiply(row, values, scratch.rows[row]);
   }
+  clear_padding(place, scratch);
   return scratch;
 }
 
 /// Also writes the scales, unless they are given.
-TileGroups find_multipliers(const CastForm& form, const Region& region, const Tile& values,
+TileGroups find_multipliers(const CastForm& form, const TilePlace& place, const Tile& values,
                             const Kernels& kernels) {
-  TileGroups groups(form.scales, region);
   if (form.source == ScaleSource::given) {
-    for (int i = 0; i < groups.size(); ++i) groups[i] = 1.0F / groups.entry(form.scales, i);
+    TileGroups groups = TileGroups::read(form.scales, place.factors);
+    for (int i = 0; i < groups.size(); ++i) groups[i] = 1.0F / groups[i];
     return groups;
   }
+  const Region& region = place.to;
+  TileGroups groups(form.scales, region);
   if (form.source == ScaleSource::local) {
     for (int row = 0; row < region.rows; ++row) groups.raise(kernels, row, values.rows[row]);
   } else {
@@ -58,25 +82,32 @@ TileGroups find_multipliers(const CastForm& form, const Region& region, const Ti
   return groups;
 }
 
-void cast_form(const CastForm& form, const Region& region, const Tile& x, const Kernels& kernels) {
+void cast_form(const CastForm& form, const TilePlace& place, const Tile& x,
+               const Kernels& kernels) {
   Tile scratch;
-  const Tile& values = prepare(form, region, x, scratch);
-  const TileGroups multipliers = find_multipliers(form, region, values, kernels);
+  const Tile& values = prepare(form, place, x, scratch);
+  const TileGroups multipliers = find_multipliers(form, place, values, kernels);
 
-  const View codes = slice(form.codes, region);
+  const View codes = slice(form.codes, place.to);
   const bool direct = is_row_major(codes);
   alignas(kCacheLineBytes) std::uint8_t staging[kTileLength * kTileLength];
   const View rows = direct ? codes : View{staging, codes.dtype, codes.shape, {0, kTileLength, 1}};
-  for (int row = 0; row < region.rows; ++row) {
+  const auto columns = static_cast<int>(place.to.columns);
+  for (int row = 0; row < place.to.rows; ++row) {
     prefetch_row(codes, row + kPrefetchRows);
-    kernels.encode(values.rows[row], multipliers.along(row), static_cast<int>(region.columns),
-                   codes.dtype, rows.at<std::uint8_t>(0, row, 0));
+    auto* line = rows.at<std::uint8_t>(0, row, 0);
+    // No scale is given for padding.
+    if (form.source == ScaleSource::given && row >= place.from.rows) {
+      std::fill_n(line, columns, 0);
+    } else {
+      kernels.encode(values.rows[row], multipliers.along(row), columns, codes.dtype, line);
+    }
   }
   if (!direct) move_codes(kernels, rows, codes);
 }
 
 void sum_columns(const TileCastJob& job, const Region& region, const Tile& x) {
-  const Shape shape = scale_shape(job.x.shape, Granularity::column_tile);
+  const Shape shape = scale_shape(job.groups.padded(job.x.shape), Granularity::column_tile);
   float sums[kTileLength] = {};
   for (int row = 0; row < region.rows; ++row) {
     for (int i = 0; i < region.columns; ++i) sums[i] += x.rows[row][i];
@@ -89,21 +120,17 @@ void sum_columns(const TileCastJob& job, const Region& region, const Tile& x) {
 }  // namespace
 
 void cast_tiles(const TileCastJob& job, const Machine& machine) {
-  if (reads_better_transposed(job.x) && job.tile_column_sums == nullptr) {
+  if (reads_better_transposed(job.x) && job.tile_column_sums == nullptr && !job.groups) {
     TileCastJob turned = job;
     turned.x = job.x.transposed();
     for (CastForm& form : turned.forms) form = form.transposed();
     return cast_tiles(turned, machine);
   }
-  for_each_region({job.x.shape}, machine.threads, [&](const Region& region) {
-    const View source = slice(job.x, region);
+  for_each_tile(job.x.shape, job.groups, machine.threads, [&](const TilePlace& place) {
     Tile x;
-    for (int row = 0; row < region.rows; ++row) {
-      prefetch_row(source, row + kPrefetchRows);
-      load_row(machine.kernels, source, row, x.rows[row]);
-    }
-    for (int i = 0; i < job.form_count; ++i) cast_form(job.forms[i], region, x, machine.kernels);
-    if (job.tile_column_sums != nullptr) sum_columns(job, region, x);
+    load_tile(job, place, machine.kernels, x);
+    for (int i = 0; i < job.form_count; ++i) cast_form(job.forms[i], place, x, machine.kernels);
+    if (job.tile_column_sums != nullptr) sum_columns(job, place.to, x);
   });
 }
 

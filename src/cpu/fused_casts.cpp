@@ -1,12 +1,15 @@
 // The GPU keeps computed values in registers. Here they are stored, and go through the usual casts.
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 
 #include "cpu/jobs.h"
 #include "cpu/runs.h"
+#include "cpu/tiles.h"
 
 namespace octavo::cpu {
 namespace {
@@ -48,10 +51,17 @@ float find_inverse_rms(const RmsNorm& norm, std::int64_t row, const Kernels& ker
   return 1.0F / std::sqrt(mean + norm.epsilon);
 }
 
-/// Calls `body(run, values, slopes)` with the activation of each run of the gate.
+float weight_of(const GatedProduct& source, std::int64_t row) {
+  return source.row_weights != nullptr ? source.row_weights[row] : 1.0F;
+}
+
+/// Calls `body(run, values, slopes)` with the activation of each run of the gate, but for the rest.
 template <typename Body>
-void for_each_activated_run(const GatedProduct& source, const Machine& machine, const Body& body) {
-  for_each_region({source.gate.shape, 1, kRunLength}, machine.threads, [&](const Region& run) {
+void for_each_activated_run(const GatedProduct& source, const Groups& groups,
+                            const Machine& machine, const Body& body) {
+  Shape shape = source.gate.shape;
+  if (groups) shape.rows = rest_of(groups).begin;
+  for_each_region({shape, 1, kRunLength}, machine.threads, [&](const Region& run) {
     Run values = load_run(machine.kernels, source.gate, run);
     Run slopes;
     visit_activation(source.activation, [&]<Activation Kind>() {
@@ -63,6 +73,19 @@ void for_each_activated_run(const GatedProduct& source, const Machine& machine, 
     });
     body(run, values, slopes);
   });
+}
+
+void store_weight_shares(const GatedGradientJob& job, const Region& run, const Run& gradient,
+                         const Run& activated, const Run& up) {
+  static_assert(kRunLength % kTileLength == 0, "a tile must lie within one run");
+  for (std::int64_t first = 0; first < run.columns; first += kTileLength) {
+    float share = 0;
+    for (std::int64_t i = first; i < std::min(first + kTileLength, run.columns); ++i) {
+      share += gradient[i] * (activated[i] * up[i]);
+    }
+    const std::int64_t tile = (run.column + first) / kTileLength;
+    job.row_weight_shares[tile * job.gradient.shape.rows + job.choice_of_row[run.row]] = share;
+  }
 }
 
 bool is_cast(const TileOutputs& outputs) {
@@ -93,11 +116,24 @@ void cast_gated(const FusedRowJob<GatedProduct>& job, const Machine& machine) {
   const Values product(job.values, job.source.gate);
   const auto multiply_run = [&](const Region& run, const Run& activated, const Run& /*slopes*/) {
     Run up = load_run(machine.kernels, job.source.up, run);
-    for (int i = 0; i < run.columns; ++i) up[i] *= activated[i];
+    const float weight = weight_of(job.source, run.row);
+    for (int i = 0; i < run.columns; ++i) up[i] = activated[i] * up[i] * weight;
     product.store(machine.kernels, up, run);
   };
-  for_each_activated_run(job.source, machine, multiply_run);
+  for_each_activated_run(job.source, {}, machine, multiply_run);
   cast_unless_stored(job, product, machine);
+}
+
+void cast_gathered(const FusedRowJob<GatheredRows>& job, const Machine& machine) {
+  const View& x = job.source.x;
+  const Shape shape{1, job.source.count, x.shape.columns};
+  const Values gathered(job.values, {nullptr, x.dtype, shape, {}});
+  for_each_region({shape, 1, shape.columns}, machine.threads, [&](const Region& row) {
+    const View source = slice(x, {0, job.source.source_rows[row.row], 0, 1, row.columns});
+    std::memcpy(slice(gathered.view(), row).data, source.data,
+                row.columns * element_bytes(x.dtype));
+  });
+  cast_unless_stored(job, gathered, machine);
 }
 
 void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
@@ -111,21 +147,28 @@ void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
   const auto compute_run = [&](const Region& run, const Run& activated, const Run& slopes) {
     const Run up = load_run(machine.kernels, job.source.up, run);
     const Run gradient = load_run(machine.kernels, job.gradient, run);
+    const float weight = weight_of(job.source, run.row);
     std::array<Run, 3> results;
     for (int i = 0; i < run.columns; ++i) {
-      results[0][i] = gradient[i] * up[i] * slopes[i];
-      results[1][i] = gradient[i] * activated[i];
-      results[2][i] = activated[i] * up[i];
+      results[0][i] = gradient[i] * weight * up[i] * slopes[i];
+      results[1][i] = gradient[i] * weight * activated[i];
+      results[2][i] = activated[i] * up[i] * weight;
     }
     for (std::size_t i = 0; i < values.size(); ++i)
       values[i].store(machine.kernels, results[i], run);
+    if (job.row_weight_shares != nullptr) store_weight_shares(job, run, gradient, activated, up);
   };
-  for_each_activated_run(job.source, machine, compute_run);
+  for_each_activated_run(job.source, job.groups, machine, compute_run);
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const TileOutputs& output = *outputs[i];
     if (!is_cast(output)) continue;
-    cast_tiles({values[i].view(), output.forms, output.form_count, output.tile_column_sums, {}},
+    cast_tiles({.x = values[i].view(),
+                .forms = output.forms,
+                .form_count = output.form_count,
+                .tile_column_sums = output.tile_column_sums,
+                .reset = {},
+                .groups = job.groups},
                machine);
   }
 }

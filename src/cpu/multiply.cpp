@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "cpu/jobs.h"
 #include "cpu/regions.h"
@@ -19,6 +21,8 @@ namespace {
 constexpr int kBlockColumns = 256;
 constexpr int kMostBlockRows = 512 / kSliverRows * kSliverRows;
 constexpr int kLeastBlockRows = 8 * kSliverRows;
+/// Of a block's rows and columns.
+constexpr int kLongestLine = std::max(kMostBlockRows, kBlockColumns);
 /// Casting an element takes about as long as this many multiply-adds.
 constexpr int kProductsPerElement = 16;
 
@@ -37,37 +41,53 @@ struct Step {
   int depth;
 };
 
+/// Where the operands of a block of the output lie.
+struct Terms {
+  std::int64_t a_batch;
+  std::int64_t a_row;  ///< for the block's first row
+  std::int64_t b_batch;
+  std::int64_t k_begin;
+  std::int64_t k_end;
+  bool is_rest = false;  ///< the result is zero, and no operand is read
+};
+
 class BlockProduct {
  public:
-  BlockProduct(const GemmJob& job, const Region& block, const Kernels& kernels, Scratch& scratch)
-      : job_(job),
-        block_(block),
-        kernels_(kernels),
-        scratch_(scratch),
-        b_batch_(job.b.shape.batches == 1 ? 0 : block.batch) {}
+  BlockProduct(const GemmJob& job, const Region& block, const Terms& terms, const Kernels& kernels,
+               Scratch& scratch)
+      : job_(job), block_(block), terms_(terms), kernels_(kernels), scratch_(scratch) {}
 
   void run() {
     for (int row = 0; row < round_up(block_.rows, kSliverRows); ++row) {
       std::fill_n(scratch_.totals[row], round_up(block_.columns, kPanelColumns), 0.0F);
     }
-    const std::int64_t k = job_.a.shape.columns;
-    for (std::int64_t start = 0; start < k; start += kGemmStepLength) {
-      const Step step{start, static_cast<int>(std::min<std::int64_t>(kGemmStepLength, k - start))};
-      decode_panels(step);
-      for (int row = 0; row < block_.rows; row += kSliverRows) multiply_sliver(row, step);
+    if (!terms_.is_rest) {
+      add_steps();
+      apply_scales_and_bias();
     }
     write_output();
   }
 
  private:
+  void add_steps() {
+    const std::int64_t end = terms_.k_end;
+    for (std::int64_t start = terms_.k_begin; start < end; start += kGemmStepLength) {
+      const Step step{start,
+                      static_cast<int>(std::min<std::int64_t>(kGemmStepLength, end - start))};
+      decode_panels(step);
+      for (int row = 0; row < block_.rows; row += kSliverRows) multiply_sliver(row, step);
+    }
+  }
+
   void decode_panels(Step step) {
     alignas(kCacheLineBytes) std::uint8_t codes[kGemmStepLength * kPanelColumns];
     for (int column = 0; column < block_.columns; column += kPanelColumns) {
       const int width = std::min(kPanelColumns, static_cast<int>(block_.columns) - column);
       if (width < kPanelColumns) std::ranges::fill(codes, 0);
-      kernels_.transpose({job_.b.at<std::uint8_t>(b_batch_, block_.column + column, step.start),
-                          job_.b.strides.row},
-                         width, step.depth, {codes, kPanelColumns});
+      kernels_.transpose(
+          {job_.b.at<std::uint8_t>(terms_.b_batch, block_.column + column, step.start),
+           job_.b.strides.row},
+          width, step.depth, {codes, kPanelColumns});
       kernels_.load(codes, job_.b.dtype, step.depth * kPanelColumns,
                     scratch_.panels[column / kPanelColumns]);
     }
@@ -78,17 +98,18 @@ class BlockProduct {
     float a_scales[kSliverRows];
     for (int i = 0; i < kSliverRows; ++i) {
       const std::int64_t row = a_row(first_row + i);
-      kernels_.load(job_.a.at<std::uint8_t>(block_.batch, row, step.start), job_.a.dtype,
+      kernels_.load(job_.a.at<std::uint8_t>(terms_.a_batch, row, step.start), job_.a.dtype,
                     step.depth, scratch_.sliver[i]);
-      a_scales[i] = job_.a_step_scale.value(block_.batch, row, step.start);
+      a_scales[i] = job_.a_step_scale.value(terms_.a_batch, row, step.start);
       const std::int64_t next_row = a_row(first_row + kSliverRows + i);
-      prefetch_row(slice(job_.a, {block_.batch, next_row, step.start, 1, step.depth}), 0);
+      prefetch_row(slice(job_.a, {terms_.a_batch, next_row, step.start, 1, step.depth}), 0);
     }
 
     float scales[kSliverRows];
     for (int column = 0; column < block_.columns; column += kPanelColumns) {
       if (column % kTileLength == 0) {
-        const float b_scale = job_.b_step_scale.value(b_batch_, block_.column + column, step.start);
+        const float b_scale =
+            job_.b_step_scale.value(terms_.b_batch, block_.column + column, step.start);
         for (int i = 0; i < kSliverRows; ++i) scales[i] = a_scales[i] * b_scale;
       }
       kernels_.multiply({scratch_.sliver[0], scratch_.panels[column / kPanelColumns], step.depth,
@@ -97,44 +118,58 @@ class BlockProduct {
   }
 
   std::int64_t a_row(int row_in_block) const {
-    return block_.row + std::min<std::int64_t>(row_in_block, block_.rows - 1);
+    return terms_.a_row + std::min<std::int64_t>(row_in_block, block_.rows - 1);
   }
 
-  void write_output() {
+  void apply_scales_and_bias() {
     float column_scales[kBlockColumns];
     for (int i = 0; i < block_.columns; ++i) {
-      column_scales[i] = job_.column_scale.value(b_batch_, block_.column + i, 0);
+      column_scales[i] = job_.column_scale.value(terms_.b_batch, block_.column + i, 0);
     }
     float bias[kBlockColumns] = {};
     if (job_.bias.data != nullptr) {
-      load_row(kernels_, slice(job_.bias, {0, 0, block_.column, 1, block_.columns}), 0, bias);
+      const std::int64_t batch = job_.bias.shape.batches == 1 ? 0 : terms_.b_batch;
+      load_row(kernels_, slice(job_.bias, {batch, 0, block_.column, 1, block_.columns}), 0, bias);
     }
-    const View out = slice(job_.out, block_);
     for (int row = 0; row < block_.rows; ++row) {
-      const float row_scale = job_.row_scale.value(block_.batch, block_.row + row, 0);
+      const float row_scale = job_.row_scale.value(terms_.a_batch, a_row(row), 0);
       float* totals = scratch_.totals[row];
       for (int i = 0; i < block_.columns; ++i) {
         totals[i] = totals[i] * (row_scale * column_scales[i]) + bias[i];
       }
-      if (job_.adds_to_out) add_held_row(out, row, totals);
-      store_row(kernels_, totals, out, row);
     }
   }
 
-  /// Storing and loading the totals rounds them first, as on the GPU.
-  void add_held_row(const View& out, int row, float* totals) const {
-    float held[kBlockColumns];
-    load_row(kernels_, out, row, held);
-    store_row(kernels_, totals, out, row);
-    load_row(kernels_, out, row, totals);
-    for (int i = 0; i < block_.columns; ++i) totals[i] += held[i];
+  void write_output() {
+    const View out = slice(job_.out, block_);
+    if (is_row_major(out)) {
+      for (int row = 0; row < block_.rows; ++row) write_line(out, row, scratch_.totals[row]);
+      return;
+    }
+    for (int column = 0; column < block_.columns; ++column) {
+      float totals[kLongestLine];
+      for (int row = 0; row < block_.rows; ++row) totals[row] = scratch_.totals[row][column];
+      write_line(out.transposed(), column, totals);
+    }
+  }
+
+  void write_line(const View& lines, int line, float* totals) const {
+    if (job_.adds_to_out) {
+      // Storing and loading the totals rounds them first, as on the GPU.
+      float held[kLongestLine];
+      load_row(kernels_, lines, line, held);
+      store_row(kernels_, totals, lines, line);
+      load_row(kernels_, lines, line, totals);
+      for (int i = 0; i < lines.shape.columns; ++i) totals[i] += held[i];
+    }
+    store_row(kernels_, totals, lines, line);
   }
 
   const GemmJob& job_;
   const Region block_;
+  const Terms terms_;
   const Kernels& kernels_;
   Scratch& scratch_;
-  const std::int64_t b_batch_;
 };
 
 /// The tallest blocks of even height that keep the workers busy to the end.
@@ -149,19 +184,80 @@ Grid choose_blocks(Shape out, int workers) {
   }
 }
 
+/// What a block sums, unless the rows are ragged.
+Terms terms_of(const GemmJob& job, const Region& block) {
+  if (job.ragged == Ragged::none) {
+    const std::int64_t b_batch = job.b.shape.batches == 1 ? 0 : block.batch;
+    return {block.batch, block.row, b_batch, 0, job.a.shape.columns};
+  }
+  const Group& group = job.groups.by_index[block.batch];
+  const std::int64_t k_begin = std::int64_t{group.first_tile} * kGemmStepLength;
+  return {0, block.row, 0, k_begin, k_begin + std::int64_t{group.tiles()} * kGemmStepLength};
+}
+
+/// The rows of the blocks that lie side by side.
+struct Band {
+  std::int64_t row;
+  std::int64_t rows;
+  Terms terms;
+};
+
+/// Cuts each group of ragged rows, and the rest, into bands of even height.
+std::vector<Band> cut_groups(const GemmJob& job, std::int64_t tallest) {
+  std::vector<Band> bands;
+  for (const Group& group : std::span(job.groups.by_index, job.groups.count + 1)) {
+    const std::int64_t rows = group.end - group.begin;
+    if (rows == 0) continue;
+    const std::int64_t height = round_up(ceil_div(rows, ceil_div(rows, tallest)), kSliverRows);
+    const std::int64_t a_row = job.ragged == Ragged::padded_rows
+                                   ? std::int64_t{group.first_tile} * kTileLength
+                                   : group.begin;
+    const std::int64_t b_batch = job.b.shape.batches == 1 ? 0 : group.index;
+    const bool is_rest = group.index == job.groups.count;
+    for (std::int64_t row = 0; row < rows; row += height) {
+      bands.push_back({group.begin + row,
+                       std::min(height, rows - row),
+                       {0, a_row + row, b_batch, 0, job.a.shape.columns, is_rest}});
+    }
+  }
+  return bands;
+}
+
+int count_workers(const GemmJob& job, int threads) {
+  // A short sliver costs as much as a full one, and each group may end in one.
+  Shape padded = job.out.shape;
+  padded.rows = round_up(padded.rows, kSliverRows);
+  std::int64_t k = job.a.shape.columns;
+  if (job.ragged == Ragged::k) {
+    k /= job.groups.count;
+  } else {
+    padded.rows += std::int64_t{job.groups.count} * kSliverRows;
+  }
+  return workers_for(padded.elements() * (1 + k / kProductsPerElement), threads);
+}
+
 }  // namespace
 
 void multiply(const GemmJob& job, const Machine& machine) {
-  // A short sliver costs as much as a full one.
-  Shape padded = job.out.shape;
-  padded.rows = round_up(padded.rows, kSliverRows);
-  const std::int64_t work = padded.elements() * (1 + job.a.shape.columns / kProductsPerElement);
-  const int workers = workers_for(work, machine.threads);
+  const int workers = count_workers(job, machine.threads);
   const auto scratch = std::make_unique_for_overwrite<Scratch[]>(workers);
-  share_regions(choose_blocks(job.out.shape, workers), workers,
-                [&](const Region& block, int worker) {
-                  BlockProduct(job, block, machine.kernels, scratch[worker]).run();
-                });
+  const Grid blocks = choose_blocks(job.out.shape, workers);
+
+  if (job.ragged == Ragged::rows || job.ragged == Ragged::padded_rows) {
+    const std::vector<Band> bands = cut_groups(job, blocks.region_rows);
+    const Shape by_band{1, std::ssize(bands), job.out.shape.columns};
+    share_regions({by_band, 1, kBlockColumns}, workers, [&](const Region& cell, int worker) {
+      const Band& band = bands[cell.row];
+      const Region block{0, band.row, cell.column, band.rows, cell.columns};
+      BlockProduct(job, block, band.terms, machine.kernels, scratch[worker]).run();
+    });
+    return;
+  }
+  const auto run_block = [&](const Region& block, int worker) {
+    BlockProduct(job, block, terms_of(job, block), machine.kernels, scratch[worker]).run();
+  };
+  // One group may have all of a ragged K, and its blocks must then still go to every worker.
+  share_regions(blocks, workers, run_block, kDrawsPerWorker * std::max(job.groups.count, 1));
 }
 
 }  // namespace octavo::cpu

@@ -55,18 +55,20 @@ inline int workers_for(std::int64_t elements, int threads) {
   return elements < kLeastSharedElements ? 1 : threads;
 }
 
+/// Neighbours go to one worker, for its prefetcher's sake. Several draws each even out the load.
+inline constexpr int kDrawsPerWorker = 16;
+
 /// Calls `body(region, worker)` for each region. Calls with the same `worker`, which is less than
 /// `workers`, never overlap. `body` must not throw.
 template <typename Body>
-void share_regions(const Grid& grid, int workers, const Body& body) {
+void share_regions(const Grid& grid, int workers, const Body& body,
+                   int draws_per_worker = kDrawsPerWorker) {
   const std::int64_t count = grid.size();
   if (workers == 1 || count == 1) {
     for (std::int64_t index = 0; index < count; ++index) body(grid[index], 0);
     return;
   }
-  // Neighbours go to one worker, for its prefetcher's sake. Several draws each even out the load.
-  constexpr int kDrawsPerWorker = 16;
-  const std::int64_t draw = ceil_div(count, std::int64_t{workers} * kDrawsPerWorker);
+  const std::int64_t draw = ceil_div(count, std::int64_t{workers} * draws_per_worker);
   std::atomic<std::int64_t> next = 0;
 #pragma omp parallel for num_threads(workers) schedule(static, 1)
   for (int worker = 0; worker < workers; ++worker) {

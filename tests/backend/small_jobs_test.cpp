@@ -31,7 +31,7 @@ class SmallJobs : public OnEachDevice {
       const Array values = random_.integers(DType::float32, shape, 1000);
       const Tensor x(device(), values);
       const Tensor out(device(), out_dtype, {1, 1, shape.columns}, kShifted);
-      backend()->sum_rows(x.view(), out.view());
+      backend()->sum_rows(x.view(), out.view(), {});
       return has_values("out", out,
                         reference::sums(reference::values(values), Granularity::column));
     });
@@ -41,7 +41,7 @@ class SmallJobs : public OnEachDevice {
     return in_case(join("from ", from_layout, " to ", to_layout), [&] {
       const Tensor from(device(), random_.patterns(DType::e4m3, shape), from_layout);
       const Tensor to(device(), DType::e4m3, shape, to_layout);
-      backend()->copy_codes(from.view(), to.view());
+      backend()->copy_codes(from.view(), to.view(), {});
       return has_bits("the copy", to, from.read());
     });
   }

@@ -132,7 +132,7 @@ TEST_F(SameBits, FromSumRows) {
   const Tensor x(kCpu, random_.activations(DType::float32, {1, 200, 700}));
   EXPECT_TRUE(is_reproducible([&](const Backend& backend) {
     Tensor out(kCpu, DType::float32, {1, 1, 700});
-    backend.sum_rows(x.view(), out.view());
+    backend.sum_rows(x.view(), out.view(), {});
     return outputs(out);
   }));
 }
