@@ -133,7 +133,21 @@ def predict_projections(
 def predict_gated_mlp(
     recipe: Recipe, tokens: int, features: int, hidden_features: int, normalized: bool
 ) -> Prediction: ...
+def predict_grouped_layer(
+    recipe: Recipe, rows: int, groups: int, in_features: int, out_features: int
+) -> Prediction: ...
+def predict_experts(
+    recipe: Recipe,
+    tokens: int,
+    experts: int,
+    experts_per_token: int,
+    features: int,
+    hidden_features: int,
+    gated: bool,
+    fused: bool,
+) -> Prediction: ...
 def calibration_cards() -> list[str]: ...
+def expert_calibration_cards() -> list[str]: ...
 
 class StepWork:
     device: dict[str, float]
@@ -145,4 +159,17 @@ def projections_work(
 ) -> StepWork: ...
 def gated_mlp_work(
     recipe: Recipe | None, tokens: int, features: int, hidden_features: int, normalized: bool
+) -> StepWork: ...
+def grouped_layer_work(
+    recipe: Recipe | None, rows: int, groups: int, in_features: int, out_features: int
+) -> StepWork: ...
+def experts_work(
+    recipe: Recipe | None,
+    tokens: int,
+    experts: int,
+    experts_per_token: int,
+    features: int,
+    hidden_features: int,
+    gated: bool,
+    fused: bool,
 ) -> StepWork: ...

@@ -45,6 +45,30 @@ GatedMlpShape gated_mlp(Size tokens, Size features, Size hidden_features, bool n
           checked("hidden_features", hidden_features), normalized};
 }
 
+GroupedLayerShape grouped_layer(Size rows, Size groups, Size in_features, Size out_features) {
+  return {checked("rows", rows), checked("groups", groups), checked("in_features", in_features),
+          checked("out_features", out_features)};
+}
+
+ExpertsShape experts_block(Size tokens, Size experts, Size experts_per_token, Size features,
+                           Size hidden_features, bool gated, bool fused) {
+  if (fused && !gated) throw ValueError("octavo's cost model: only gated experts can be fused");
+  const ExpertsForm unfused = gated ? ExpertsForm::composed : ExpertsForm::ungated;
+  return {checked("tokens", tokens),
+          checked("experts", experts),
+          checked("experts_per_token", experts_per_token),
+          checked("features", features),
+          checked("hidden_features", hidden_features),
+          fused ? ExpertsForm::fused : unfused};
+}
+
+template <typename MaybeRecipe>
+MaybeRecipe for_groups(MaybeRecipe recipe) {
+  if (recipe != Recipe::tensorwise) return recipe;
+  throw ValueError(
+      "octavo's cost model: recipe is 'tensorwise', but experts take 'rowwise' or 'blockwise'");
+}
+
 /// A count of bytes may pass 64 bits, which Python's integers don't mind.
 template <double Prediction::* kBytes>
 nb::int_ whole_bytes(const Prediction& prediction) {
@@ -72,7 +96,23 @@ void define_predictions(nb::module_& module) {
         return predict(gated_mlp(tokens, features, hidden, normalized), recipe);
       },
       "recipe"_a, "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a);
+  module.def(
+      "predict_grouped_layer",
+      [](Recipe recipe, Size rows, Size groups, Size in, Size out) {
+        return predict(grouped_layer(rows, groups, in, out), for_groups(recipe));
+      },
+      "recipe"_a, "rows"_a, "groups"_a, "in_features"_a, "out_features"_a);
+  module.def(
+      "predict_experts",
+      [](Recipe recipe, Size tokens, Size experts, Size per_token, Size features, Size hidden,
+         bool gated, bool fused) {
+        return predict(experts_block(tokens, experts, per_token, features, hidden, gated, fused),
+                       for_groups(recipe));
+      },
+      "recipe"_a, "tokens"_a, "experts"_a, "experts_per_token"_a, "features"_a, "hidden_features"_a,
+      "gated"_a, "fused"_a);
   module.def("calibration_cards", calibration_cards);
+  module.def("expert_calibration_cards", expert_calibration_cards);
 }
 
 // Terms cross as dicts, in the order of their members.
@@ -81,10 +121,12 @@ constexpr std::array kDeviceTerms{std::pair{"arithmetic", &DeviceTerms::arithmet
                                   std::pair{"copies", &DeviceTerms::copies},
                                   std::pair{"norm", &DeviceTerms::norm},
                                   std::pair{"gate", &DeviceTerms::gate},
-                                  std::pair{"launches", &DeviceTerms::launches}};
+                                  std::pair{"launches", &DeviceTerms::launches},
+                                  std::pair{"routing", &DeviceTerms::routing}};
 constexpr std::array kHostTerms{
     std::pair{"layer", &HostTerms::layer}, std::pair{"projections", &HostTerms::projections},
-    std::pair{"norm", &HostTerms::norm}, std::pair{"gate", &HostTerms::gate}};
+    std::pair{"norm", &HostTerms::norm}, std::pair{"gate", &HostTerms::gate},
+    std::pair{"routing", &HostTerms::routing}};
 static_assert(sizeof(Factors) == (kDeviceTerms.size() + kHostTerms.size()) * sizeof(double));
 
 nb::dict to_dict(const auto& terms, const auto& members) {
@@ -122,6 +164,21 @@ void define_work(nb::module_& module) {
         return step_work(gated_mlp(tokens, features, hidden, normalized), recipe);
       },
       "recipe"_a.none(), "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a);
+  module.def(
+      "grouped_layer_work",
+      [](std::optional<Recipe> recipe, Size rows, Size groups, Size in, Size out) {
+        return step_work(grouped_layer(rows, groups, in, out), for_groups(recipe));
+      },
+      "recipe"_a.none(), "rows"_a, "groups"_a, "in_features"_a, "out_features"_a);
+  module.def(
+      "experts_work",
+      [](std::optional<Recipe> recipe, Size tokens, Size experts, Size per_token, Size features,
+         Size hidden, bool gated, bool fused) {
+        return step_work(experts_block(tokens, experts, per_token, features, hidden, gated, fused),
+                         for_groups(recipe));
+      },
+      "recipe"_a.none(), "tokens"_a, "experts"_a, "experts_per_token"_a, "features"_a,
+      "hidden_features"_a, "gated"_a, "fused"_a);
 }
 
 }  // namespace

@@ -14,20 +14,35 @@ inline constexpr std::array kCards{"NVIDIA H100 80GB HBM3", "NVIDIA H200"};
 inline constexpr double kSlowHost = 1.265;
 
 inline constexpr Factors kBf16{
-    {.arithmetic = 1.073, .stalls = 1.000, .copies = 0.818, .norm = 1.030, .gate = 0.620, .launches = 0.677},
-    {.layer = 0.903, .projections = 1.619, .norm = 3.054, .gate = 0.380}};
+    {.arithmetic = 1.073, .stalls = 1.000, .copies = 0.818, .norm = 1.030, .gate = 0.620, .launches = 0.677, .routing = 1.000},
+    {.layer = 0.903, .projections = 1.619, .norm = 3.054, .gate = 0.380, .routing = 1.000}};
 
 inline constexpr Factors kRowwise{
-    {.arithmetic = 0.999, .stalls = 1.223, .copies = 0.778, .norm = 1.223, .gate = 0.879, .launches = 2.296},
-    {.layer = 0.922, .projections = 2.643, .norm = 1.993, .gate = 0.329}};
+    {.arithmetic = 0.999, .stalls = 1.223, .copies = 0.778, .norm = 1.223, .gate = 0.879, .launches = 2.296, .routing = 1.000},
+    {.layer = 0.922, .projections = 2.643, .norm = 1.993, .gate = 0.329, .routing = 1.000}};
 
 inline constexpr Factors kTensorwise{
-    {.arithmetic = 0.930, .stalls = 1.070, .copies = 0.827, .norm = 1.028, .gate = 0.760, .launches = 1.636},
-    {.layer = 0.903, .projections = 2.094, .norm = 2.035, .gate = 0.342}};
+    {.arithmetic = 0.930, .stalls = 1.070, .copies = 0.827, .norm = 1.028, .gate = 0.760, .launches = 1.636, .routing = 1.000},
+    {.layer = 0.903, .projections = 2.094, .norm = 2.035, .gate = 0.342, .routing = 1.000}};
 
 inline constexpr Factors kBlockwise{
-    {.arithmetic = 1.039, .stalls = 1.224, .copies = 0.660, .norm = 0.910, .gate = 0.807, .launches = 2.185},
-    {.layer = 0.948, .projections = 2.663, .norm = 1.905, .gate = 0.300}};
+    {.arithmetic = 1.039, .stalls = 1.224, .copies = 0.660, .norm = 0.910, .gate = 0.807, .launches = 2.185, .routing = 1.000},
+    {.layer = 0.948, .projections = 2.663, .norm = 1.905, .gate = 0.300, .routing = 1.000}};
+
+// No experts were measured: their factors are the dense layers'.
+inline constexpr std::array<const char*, 0> kExpertCards{};
+
+inline constexpr Factors kBf16Experts{
+    {.arithmetic = 1.073, .stalls = 1.000, .copies = 0.818, .norm = 1.030, .gate = 0.620, .launches = 0.677, .routing = 1.000},
+    {.layer = 0.903, .projections = 1.619, .norm = 3.054, .gate = 0.380, .routing = 1.000}};
+
+inline constexpr Factors kRowwiseExperts{
+    {.arithmetic = 0.999, .stalls = 1.223, .copies = 0.778, .norm = 1.223, .gate = 0.879, .launches = 2.296, .routing = 1.000},
+    {.layer = 0.922, .projections = 2.643, .norm = 1.993, .gate = 0.329, .routing = 1.000}};
+
+inline constexpr Factors kBlockwiseExperts{
+    {.arithmetic = 1.039, .stalls = 1.224, .copies = 0.660, .norm = 0.910, .gate = 0.807, .launches = 2.185, .routing = 1.000},
+    {.layer = 0.948, .projections = 2.663, .norm = 1.905, .gate = 0.300, .routing = 1.000}};
 // clang-format on
 
 }  // namespace octavo::calibration

@@ -14,12 +14,12 @@ constexpr double kLeastSpeedup = 1.05;
 double seconds(const DeviceTerms& work, const DeviceTerms& factors) {
   return work.arithmetic * factors.arithmetic + work.stalls * factors.stalls +
          work.copies * factors.copies + work.norm * factors.norm + work.gate * factors.gate +
-         work.launches * factors.launches;
+         work.launches * factors.launches + work.routing * factors.routing;
 }
 
 double seconds(const HostTerms& work, const HostTerms& factors) {
   return work.layer * factors.layer + work.projections * factors.projections +
-         work.norm * factors.norm + work.gate * factors.gate;
+         work.norm * factors.norm + work.gate * factors.gate + work.routing * factors.routing;
 }
 
 const Factors& factors_of(Recipe recipe) {
@@ -27,21 +27,31 @@ const Factors& factors_of(Recipe recipe) {
   return recipe == Recipe::tensorwise ? calibration::kTensorwise : calibration::kBlockwise;
 }
 
+const Factors& expert_factors_of(Recipe recipe) {
+  return recipe == Recipe::rowwise ? calibration::kRowwiseExperts : calibration::kBlockwiseExperts;
+}
+
 /// A compiler makes one kernel a pass of bf16's norm, and of its gate. What FP8 gains only by
-/// fusing those would be a loss in a compiled model, or in a CUDA graph.
-DeviceTerms as_if_compiled(DeviceTerms bf16) {
+/// fusing those would be a loss in a compiled model, or in a CUDA graph. Nor does a leaner
+/// routing count: transformers' differs from one release to the next.
+DeviceTerms as_if_compiled(DeviceTerms bf16, const DeviceTerms& fp8) {
   constexpr double kNormBytesLeft = 10.0 / 128;
   constexpr double kGateBytesLeft = 16.0 / 28;
   bf16.norm *= kNormBytesLeft;
   bf16.gate *= kGateBytesLeft;
+  bf16.routing = fp8.routing;
   return bf16;
 }
 
-Prediction compare(const StepWork& bf16, const StepWork& fp8, const Factors& factors) {
-  Prediction prediction{step_seconds(bf16, calibration::kBf16), step_seconds(fp8, factors),
+Prediction compare(const auto& shape, Recipe recipe, const Factors& bf16_factors,
+                   const Factors& factors) {
+  const StepWork bf16 = step_work(shape, std::nullopt);
+  const StepWork fp8 = step_work(shape, recipe);
+  Prediction prediction{step_seconds(bf16, bf16_factors), step_seconds(fp8, factors),
                         bf16.saved_bytes, fp8.saved_bytes};
   const double slow_host_seconds = calibration::kSlowHost * seconds(fp8.host, factors.host);
-  const double compiled_seconds = seconds(as_if_compiled(bf16.device), calibration::kBf16.device);
+  const double compiled_seconds =
+      seconds(as_if_compiled(bf16.device, fp8.device), bf16_factors.device);
   prediction.gains = prediction.bf16_seconds >=
                          kLeastSpeedup * std::max(prediction.fp8_seconds, slow_host_seconds) &&
                      compiled_seconds >= kLeastSpeedup * seconds(fp8.device, factors.device);
@@ -51,11 +61,19 @@ Prediction compare(const StepWork& bf16, const StepWork& fp8, const Factors& fac
 }  // namespace
 
 Prediction predict(const Projections& shape, Recipe recipe) {
-  return compare(step_work(shape, std::nullopt), step_work(shape, recipe), factors_of(recipe));
+  return compare(shape, recipe, calibration::kBf16, factors_of(recipe));
 }
 
 Prediction predict(const GatedMlpShape& shape, Recipe recipe) {
-  return compare(step_work(shape, std::nullopt), step_work(shape, recipe), factors_of(recipe));
+  return compare(shape, recipe, calibration::kBf16, factors_of(recipe));
+}
+
+Prediction predict(const GroupedLayerShape& shape, Recipe recipe) {
+  return compare(shape, recipe, calibration::kBf16Experts, expert_factors_of(recipe));
+}
+
+Prediction predict(const ExpertsShape& shape, Recipe recipe) {
+  return compare(shape, recipe, calibration::kBf16Experts, expert_factors_of(recipe));
 }
 
 double step_seconds(const StepWork& work, const Factors& factors) {
@@ -65,6 +83,10 @@ double step_seconds(const StepWork& work, const Factors& factors) {
 
 std::vector<std::string_view> calibration_cards() {
   return {calibration::kCards.begin(), calibration::kCards.end()};
+}
+
+std::vector<std::string_view> expert_calibration_cards() {
+  return {calibration::kExpertCards.begin(), calibration::kExpertCards.end()};
 }
 
 }  // namespace octavo

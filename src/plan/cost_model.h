@@ -23,6 +23,9 @@ struct Prediction {
 
 Prediction predict(const Projections& shape, Recipe recipe);
 Prediction predict(const GatedMlpShape& shape, Recipe recipe);
+/// The recipe of these two isn't `tensorwise`.
+Prediction predict(const GroupedLayerShape& shape, Recipe recipe);
+Prediction predict(const ExpertsShape& shape, Recipe recipe);
 
 /// How many times its nominal seconds each term takes.
 struct Factors {
@@ -34,5 +37,7 @@ double step_seconds(const StepWork& work, const Factors& factors);
 
 /// The GPUs whose measurements the compiled factors were fitted to.
 std::vector<std::string_view> calibration_cards();
+/// Experts have factors of their own. With no card, those are the dense layers' factors.
+std::vector<std::string_view> expert_calibration_cards();
 
 }  // namespace octavo

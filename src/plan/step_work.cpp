@@ -65,6 +65,23 @@ constexpr Method kBlockwise{.input = {4 + 2, 2},
                             .gate = {9 + 11, 3},
                             .host = {300e-6, 80e-6, 60e-6, 40e-6}};
 
+/// What a block of experts does beyond its layers and its gate.
+struct RoutingWork {
+  Sweeps rows;    ///< as wide as a token
+  Sweeps hidden;  ///< of each projection
+  double host_seconds = 0;
+};
+
+// transformers sorts, gathers, masks each product's rows, weights, unsorts and sums, each by
+// itself.
+constexpr RoutingWork kBf16Routing{
+    .rows = {30 + 46, 20 + 25}, .hidden = {8 + 12, 2 + 3}, .host_seconds = 900e-6};
+// The casts gather, and a sum ends each pass.
+constexpr RoutingWork kFusedRouting{.rows = {3 + 3, 5 + 5}, .hidden = {}, .host_seconds = 100e-6};
+constexpr RoutingWork kComposedRouting{
+    .rows = {14 + 24, 15 + 15}, .hidden = {4, 1}, .host_seconds = 700e-6};
+constexpr Sweeps kPlainActivation{4 + 6, 1 + 1};
+
 const Method& method_of(std::optional<Recipe> recipe) {
   if (!recipe) return kBf16;
   if (*recipe == Recipe::rowwise) return kRowwise;
@@ -80,11 +97,14 @@ void add_sweeps(DeviceTerms& terms, double DeviceTerms::* term, Sweeps sweeps, d
   terms.launches += sweeps.launches * kSecondsPerLaunch;
 }
 
+double product_seconds(bool in_fp8, double multiply_adds) {
+  return 2 * multiply_adds / (in_fp8 ? kFp8OperationsPerSecond : kBf16OperationsPerSecond);
+}
+
 void add_product(DeviceTerms& terms, bool in_fp8, Shape out, std::int64_t k) {
   const double outputs = elements(out.rows, out.columns);
   if (outputs == 0) return;
-  const double arithmetic = 2 * outputs * static_cast<double>(k) /
-                            (in_fp8 ? kFp8OperationsPerSecond : kBf16OperationsPerSecond);
+  const double arithmetic = product_seconds(in_fp8, outputs * static_cast<double>(k));
   const double bytes = (in_fp8 ? 1 : 2) * elements(out.rows + out.columns, k) + 2 * outputs;
   // cuBLAS has tiles enough to fill its waves at any size that matters.
   const double clocks =
@@ -103,6 +123,94 @@ void add_weight(DeviceTerms& terms, std::optional<Recipe> recipe, std::int64_t t
   add_product(terms, recipe.has_value(), {1, tokens, out_features}, in_features);
   add_product(terms, recipe.has_value(), {1, tokens, in_features}, out_features);
   add_product(terms, recipe.has_value(), {1, out_features, in_features}, tokens);
+}
+
+/// Rows in groups. As counts of choices, they may pass 64 bits.
+struct GroupedRows {
+  double rows = 0;
+  double groups = 0;
+
+  double used_groups() const { return std::min(groups, rows); }
+  /// On average a group's last tile is half empty.
+  double padded_rows() const {
+    return std::max(rows + used_groups() * kGemmTileRows / 2, used_groups() * kGemmTileRows);
+  }
+};
+
+/// The casts of a stack of weights, and Y, dX and dW. Tiles are many, so waves don't matter.
+void add_stack(DeviceTerms& terms, std::optional<Recipe> recipe, GroupedRows grouped,
+               std::int64_t in_features, std::int64_t out_features) {
+  // A tile's start and its epilogue take as long as this much more of K. That tells most on dW,
+  // whose K is one group's rows.
+  const double overhead_length = recipe ? 256 : 320;
+  const double operand_bytes = recipe ? 1 : 2;
+  const double weight = elements(out_features, in_features);
+  const double arithmetic = product_seconds(recipe.has_value(), grouped.padded_rows() * weight);
+  const auto add_grouped_product = [&](double operands, double outputs, double padded_outputs) {
+    const double overhead = product_seconds(recipe.has_value(), padded_outputs * overhead_length);
+    const double memory = (operand_bytes * operands + 2 * outputs) / kBytesPerSecond;
+    terms.arithmetic += arithmetic;
+    terms.stalls += std::max(overhead, memory - arithmetic);
+    terms.launches += kSecondsPerLaunch;
+  };
+
+  const double stack = grouped.groups * weight;
+  const auto widths = static_cast<double>(in_features + out_features);
+  add_sweeps(terms, &DeviceTerms::copies, method_of(recipe).weight, stack);
+  for (const auto width : {static_cast<double>(out_features), static_cast<double>(in_features)}) {
+    add_grouped_product(grouped.rows * (widths - width) + grouped.used_groups() * weight,
+                        grouped.rows * width, grouped.padded_rows() * width);
+  }
+  add_grouped_product(grouped.rows * widths, stack, stack);
+}
+
+void add_grouped_layer(StepWork& work, std::optional<Recipe> recipe, GroupedRows grouped,
+                       std::int64_t in_features, std::int64_t out_features) {
+  const Method& method = method_of(recipe);
+  const double inputs = grouped.rows * static_cast<double>(in_features);
+  add_sweeps(work.device, &DeviceTerms::copies, method.input, inputs);
+  add_stack(work.device, recipe, grouped, in_features, out_features);
+  add_sweeps(work.device, &DeviceTerms::copies, method.gradient,
+             grouped.rows * static_cast<double>(out_features));
+  work.host.layer += method.host.layer;
+  work.saved_bytes += inputs * (recipe ? 1 : 2);
+}
+
+/// The steps of a gated MLP, on a row for each choice.
+StepWork fused_experts_work(const ExpertsShape& shape, GroupedRows grouped, Recipe recipe) {
+  const Method& method = method_of(recipe);
+  const double inputs = grouped.rows * static_cast<double>(shape.features);
+  const double hidden = grouped.rows * static_cast<double>(shape.hidden_features);
+  StepWork work{.device = {}, .host = method.host, .saved_bytes = inputs + hidden * 2 * 2};
+  work.host.projections *= 2;
+  work.host.norm = 0;
+  for (const Sweeps sweeps : {method.input, method.added_gradient, method.gradient}) {
+    add_sweeps(work.device, &DeviceTerms::copies, sweeps, inputs);
+  }
+  add_stack(work.device, recipe, grouped, shape.features, shape.hidden_features);
+  add_stack(work.device, recipe, grouped, shape.features, shape.hidden_features);
+  add_sweeps(work.device, &DeviceTerms::gate, method.gate, hidden);
+  add_stack(work.device, recipe, grouped, shape.hidden_features, shape.features);
+  return work;
+}
+
+int projections_of(const ExpertsShape& shape) { return shape.form == ExpertsForm::ungated ? 1 : 2; }
+
+/// Gate and up are one layer, and PyTorch computes the activation.
+StepWork composed_experts_work(const ExpertsShape& shape, GroupedRows grouped,
+                               std::optional<Recipe> recipe) {
+  const bool gated = shape.form != ExpertsForm::ungated;
+  const double hidden = grouped.rows * static_cast<double>(shape.hidden_features);
+  StepWork work;
+  add_grouped_layer(work, recipe, grouped, shape.features,
+                    projections_of(shape) * shape.hidden_features);
+  add_sweeps(work.device, &DeviceTerms::gate, gated ? kBf16.gate : kPlainActivation, hidden);
+  add_grouped_layer(work, recipe, grouped, shape.hidden_features, shape.features);
+  work.host.gate = kBf16.host.gate;
+  // The activation's input, the gate's two factors, and down's output for the routing weights.
+  work.saved_bytes +=
+      2 * (hidden * (gated ? 3 : 1) + grouped.rows * static_cast<double>(shape.features));
+  return work;
 }
 
 double saved_bytes_per_input(const Projections& shape, bool in_fp8) {
@@ -158,6 +266,29 @@ StepWork step_work(const GatedMlpShape& shape, std::optional<Recipe> recipe) {
   work.host.gate = method.host.gate;
   // Gate and up. PyTorch also saves the activation and the product.
   work.saved_bytes += hidden * 2 * (recipe ? 2 : 4);
+  return work;
+}
+
+StepWork step_work(const GroupedLayerShape& shape, std::optional<Recipe> recipe) {
+  StepWork work;
+  const GroupedRows grouped{static_cast<double>(shape.rows), static_cast<double>(shape.groups)};
+  add_grouped_layer(work, recipe, grouped, shape.in_features, shape.out_features);
+  return work;
+}
+
+StepWork step_work(const ExpertsShape& shape, std::optional<Recipe> recipe) {
+  const GroupedRows grouped{elements(shape.tokens, shape.experts_per_token),
+                            static_cast<double>(shape.experts)};
+  const bool fused = recipe && shape.form == ExpertsForm::fused;
+  StepWork work = fused ? fused_experts_work(shape, grouped, *recipe)
+                        : composed_experts_work(shape, grouped, recipe);
+  const RoutingWork& in_fp8 = fused ? kFusedRouting : kComposedRouting;
+  const RoutingWork& routing = recipe ? in_fp8 : kBf16Routing;
+  add_sweeps(work.device, &DeviceTerms::routing, routing.rows,
+             grouped.rows * static_cast<double>(shape.features));
+  add_sweeps(work.device, &DeviceTerms::routing, routing.hidden,
+             grouped.rows * elements(projections_of(shape), shape.hidden_features));
+  work.host.routing = routing.host_seconds;
   return work;
 }
 

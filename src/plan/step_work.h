@@ -26,6 +26,30 @@ struct GatedMlpShape {
   bool normalized = false;
 };
 
+/// A linear layer for each group of the rows. The groups' sizes vary, as a router's do.
+struct GroupedLayerShape {
+  std::int64_t rows = 0;
+  std::int64_t groups = 0;
+  std::int64_t in_features = 0;
+  std::int64_t out_features = 0;
+};
+
+enum class ExpertsForm : std::uint8_t {
+  fused,     ///< gated MLPs, in one pass each way
+  composed,  ///< gated MLPs, from two grouped layers and PyTorch's operations
+  ungated,   ///< the same, with a plain activation between the layers
+};
+
+/// Tokens go to their experts, and come back as a weighted sum. The router isn't counted.
+struct ExpertsShape {
+  std::int64_t tokens = 0;
+  std::int64_t experts = 0;
+  std::int64_t experts_per_token = 0;
+  std::int64_t features = 0;
+  std::int64_t hidden_features = 0;
+  ExpertsForm form = ExpertsForm::fused;
+};
+
 /// A value for each part of the GPU's time.
 struct DeviceTerms {
   double arithmetic = 0;  ///< the products, with the tensor cores always busy
@@ -34,6 +58,7 @@ struct DeviceTerms {
   double norm = 0;
   double gate = 0;  ///< the activation and its product
   double launches = 0;
+  double routing = 0;  ///< bringing tokens to their experts and back
 };
 
 /// A value for each part of the time that the host takes to enqueue the work.
@@ -42,6 +67,7 @@ struct HostTerms {
   double projections = 0;  ///< each further weight
   double norm = 0;
   double gate = 0;
+  double routing = 0;
 };
 
 /// The terms are seconds at nominal rates. Calibration finds a factor for each.
@@ -54,5 +80,8 @@ struct StepWork {
 /// With no recipe, the work of PyTorch's and transformers' modules in bf16.
 StepWork step_work(const Projections& shape, std::optional<Recipe> recipe);
 StepWork step_work(const GatedMlpShape& shape, std::optional<Recipe> recipe);
+/// In bf16 these are `torch._grouped_mm`, and transformers' "grouped_mm" experts.
+StepWork step_work(const GroupedLayerShape& shape, std::optional<Recipe> recipe);
+StepWork step_work(const ExpertsShape& shape, std::optional<Recipe> recipe);
 
 }  // namespace octavo

@@ -101,13 +101,70 @@ TEST_P(CostModel, ProjectionsShareTheCastOfTheirInput) {
 }
 
 TEST(StepSeconds, AreThoseOfTheSlowerOfDeviceAndHost) {
-  const StepWork work{{1, 2, 3, 4, 5, 6}, {1, 2, 3, 4}};
-  EXPECT_EQ(step_seconds(work, {{1e5, 1e4, 1e3, 100, 10, 1}, {1e3, 100, 10, 1}}), 123456);
-  EXPECT_EQ(step_seconds(work, {{1, 1, 1, 1, 1, 1}, {1e3, 100, 10, 1}}), 1234);
+  const StepWork work{{1, 2, 3, 4, 5, 6, 7}, {1, 2, 3, 4, 5}};
+  const HostTerms host{1e4, 1e3, 100, 10, 1};
+  EXPECT_EQ(step_seconds(work, {{1e6, 1e5, 1e4, 1e3, 100, 10, 1}, host}), 1234567);
+  EXPECT_EQ(step_seconds(work, {{1, 1, 1, 1, 1, 1, 1}, host}), 12345);
 }
 
 INSTANTIATE_TEST_SUITE_P(EachRecipe, CostModel,
                          testing::Values(Recipe::rowwise, Recipe::tensorwise, Recipe::blockwise));
+
+class ExpertsCostModel : public testing::TestWithParam<Recipe> {
+ protected:
+  static Prediction mixtral(std::int64_t tokens, ExpertsForm form = ExpertsForm::fused) {
+    return predict(ExpertsShape{tokens, 8, 2, 4096, 14336, form}, GetParam());
+  }
+  static DeviceTerms layer(std::int64_t rows, std::int64_t groups) {
+    return step_work(GroupedLayerShape{rows, groups, 1024, 2048}, GetParam()).device;
+  }
+};
+
+TEST_P(ExpertsCostModel, WideExpertsGainWithManyTokensAndLoseWithFew) {
+  for (const auto form : {ExpertsForm::fused, ExpertsForm::composed, ExpertsForm::ungated}) {
+    EXPECT_TRUE(mixtral(16384, form).gains);
+    EXPECT_LT(mixtral(16384, form).speedup(), 3.0);
+    EXPECT_FALSE(mixtral(64, form).gains);
+    EXPECT_LT(mixtral(64, form).speedup(), 1.0);
+  }
+}
+
+TEST_P(ExpertsCostModel, MoreTokensNeverLoseTheGain) {
+  for (std::int64_t tokens = 64; tokens < 1 << 20; tokens += tokens / 8) {
+    EXPECT_GE(mixtral(tokens + tokens / 8).gains, mixtral(tokens).gains) << tokens;
+  }
+}
+
+TEST_P(ExpertsCostModel, FusingSavesTimeAndMemory) {
+  const Prediction fused = mixtral(16384);
+  const Prediction composed = mixtral(16384, ExpertsForm::composed);
+  EXPECT_EQ(fused.bf16_seconds, composed.bf16_seconds);
+  EXPECT_LT(fused.fp8_seconds, composed.fp8_seconds);
+  EXPECT_LT(fused.fp8_saved_bytes, composed.fp8_saved_bytes);
+  EXPECT_LT(composed.fp8_saved_bytes, composed.bf16_saved_bytes);
+}
+
+TEST_P(ExpertsCostModel, ALeanerRoutingAloneIsNoGain) {
+  const Prediction tiny = predict(ExpertsShape{65536, 8, 2, 64, 128}, GetParam());
+  EXPECT_GT(tiny.speedup(), 1.0);
+  EXPECT_FALSE(tiny.gains);
+}
+
+TEST_P(ExpertsCostModel, AGroupWithRowsCostsATileOrHalfATileMore) {
+  const auto dense = [](std::int64_t rows) {
+    return step_work(Projections{rows, 1024, {2048}}, GetParam()).device.arithmetic;
+  };
+  EXPECT_DOUBLE_EQ(layer(8192, 8).arithmetic, dense(8192 + 8 * 64));
+  EXPECT_DOUBLE_EQ(layer(80, 8).arithmetic, dense(1024));
+  EXPECT_DOUBLE_EQ(layer(2, 8).arithmetic, dense(256));
+}
+
+TEST_P(ExpertsCostModel, LaunchesDoNotGrowWithTheGroups) {
+  EXPECT_EQ(layer(8192, 4096).launches, layer(8192, 2).launches);
+}
+
+INSTANTIATE_TEST_SUITE_P(EachRecipe, ExpertsCostModel,
+                         testing::Values(Recipe::rowwise, Recipe::blockwise));
 
 }  // namespace
 }  // namespace octavo::test
