@@ -25,6 +25,7 @@ class Activation(enum.Enum):
 FUSED_WIDTH_MULTIPLE: int
 MOST_NORM_FEATURES: int
 MOST_GATED_FEATURES: int
+MOST_GROUPS: int
 
 _Maybe: TypeAlias = Tensor | None
 # weight, epsilon, weight_offset, inverse_rms
@@ -37,6 +38,8 @@ _ForwardLayer: TypeAlias = tuple[Tensor, _Maybe, Tensor, Tensor]
 _BackwardInput: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, tuple[_Norm, Tensor, _Maybe] | None]
 # weight, weight_scale, weight_gradient, bias_gradient
 _BackwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
+# indices, weights (a vector), choices of a token, expert count
+_Choices: TypeAlias = tuple[Tensor, Tensor, int, int]
 
 def built_with_cuda() -> bool: ...
 def can_read(types: tuple[type, ...], tensors: list[object], /) -> bool: ...
@@ -75,7 +78,12 @@ def matmul(
     fast_accumulation: bool,
 ) -> None: ...
 def project_forward(
-    host: ModuleType, recipe: Recipe, input: _ForwardInput, layers: tuple[_ForwardLayer, ...], /
+    host: ModuleType,
+    recipe: Recipe,
+    input: _ForwardInput,
+    layers: tuple[_ForwardLayer, ...],
+    offsets: _Maybe = None,
+    /,
 ) -> None: ...
 def project_backward(
     host: ModuleType,
@@ -83,6 +91,7 @@ def project_backward(
     input: _BackwardInput,
     layers: tuple[_BackwardLayer, ...],
     gradients: tuple[Tensor, ...],
+    offsets: _Maybe = None,
     /,
 ) -> None: ...
 def gated_mlp_forward(
@@ -91,6 +100,7 @@ def gated_mlp_forward(
     input: _ForwardInput,
     layers: tuple[_ForwardLayer, ...],
     product: tuple[Activation, _Maybe],  # and its scale
+    choices: _Choices | None = None,
     /,
 ) -> None: ...
 def gated_mlp_backward(
@@ -100,6 +110,8 @@ def gated_mlp_backward(
     layers: tuple[_BackwardLayer, ...],
     product: tuple[Activation, _Maybe, _Maybe, _Maybe],  # and its scale, gate's and up's outputs
     gradient: Tensor,
+    choices: _Choices | None = None,
+    choice_weight_gradient: _Maybe = None,
     /,
 ) -> None: ...
 def cast_gradient(

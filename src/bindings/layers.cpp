@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <span>
+#include <string_view>
 
 #include "bindings/tensors.h"
 #include "layers/gated_mlp.h"
@@ -16,6 +19,7 @@ namespace {
 
 namespace nb = nanobind;
 using nb::handle;
+using nb::literals::operator""_a;
 
 /// The items live as long as the tuple.
 template <std::size_t Count>
@@ -46,11 +50,12 @@ class PerLayer {
 
 class Pass : public Tensors {
  public:
-  explicit Pass(Recipe recipe) : Tensors("linear"), recipe_(recipe) {}
+  Pass(std::string_view operation, Recipe recipe) : Tensors(operation), recipe_(recipe) {}
 
-  ForwardInput forward_input(handle tuple) {
+  ForwardInput forward_input(handle tuple, handle offsets = nb::none()) {
     const auto [x, x_codes, x_scale, norm] = unpack<4>(tuple);
     ForwardInput input{matrix("x", x), {}, {}};
+    if (!offsets.is_none()) input.offsets = indices("offsets", offsets);
     if (!norm.is_none()) input.norm = read_norm(norm);
     if (!x_codes.is_none()) input.saved = saved_input(x_codes, x_scale);
     return input;
@@ -58,14 +63,15 @@ class Pass : public Tensors {
 
   ForwardLayer forward_layer(handle tuple) {
     const auto [weight, bias, y, weight_scale] = unpack<4>(tuple);
-    const View values = matrix("weight", weight);
-    return {values, optional_matrix("bias", bias), matrix("the output", y),
+    const View values = stack("weight", weight);
+    return {values, optional_vectors("bias", bias), matrix("the output", y),
             scale_of(values, "the weight's scale", weight_scale)};
   }
 
-  BackwardInput backward_input(handle tuple) {
+  BackwardInput backward_input(handle tuple, handle offsets = nb::none()) {
     const auto [x_gradient, x_codes, x_scale, normalized] = unpack<4>(tuple);
     BackwardInput input{optional_matrix("the input's gradient", x_gradient), {}, {}};
+    if (!offsets.is_none()) input.offsets = indices("offsets", offsets);
     if (!normalized.is_none()) {
       const auto [norm, x, weight_gradient] = unpack<3>(normalized);
       input.norm = {read_norm(norm), matrix("x", x),
@@ -79,16 +85,30 @@ class Pass : public Tensors {
     const auto [weight, weight_scale, weight_gradient, bias_gradient] = unpack<4>(tuple);
     BackwardLayer layer{{},
                         {},
-                        optional_matrix("the weight's gradient", weight_gradient),
-                        optional_matrix("the bias's gradient", bias_gradient)};
+                        optional_stack("the weight's gradient", weight_gradient),
+                        optional_vectors("the bias's gradient", bias_gradient)};
     if (!weight.is_none()) {
-      layer.weight = matrix("weight", weight);
+      layer.weight = stack("weight", weight);
       layer.weight_scale = scale_of(layer.weight, "the weight's scale", weight_scale);
     }
     return layer;
   }
 
+  std::optional<Choices> choices(handle tuple) {
+    if (tuple.is_none()) return std::nullopt;
+    const auto [experts, weights, per_token, expert_count] = unpack<4>(tuple);
+    return Choices{indices("indices", experts), matrix("weights", weights),
+                   nb::cast<std::int64_t>(per_token), nb::cast<std::int64_t>(expert_count)};
+  }
+
  private:
+  /// A stack with a matrix for each of the tensor's rows.
+  std::optional<View> optional_vectors(std::string_view name, handle tensor) {
+    if (tensor.is_none()) return std::nullopt;
+    const auto [data, dtype, shape, strides] = matrix(name, tensor);
+    return View{data, dtype, {shape.rows, 1, shape.columns}, {strides.row, 0, strides.column}};
+  }
+
   Norm read_norm(handle tuple) {
     const auto [weight, epsilon, weight_offset, inverse_rms] = unpack<4>(tuple);
     return {matrix("the norm's weight", weight), nb::cast<float>(epsilon),
@@ -102,7 +122,7 @@ class Pass : public Tensors {
 
   /// Scales by block may come with a spare row.
   View scale_of(const View& operand, std::string_view name, handle tensor) {
-    View scale = matrix(name, tensor);
+    View scale = stack(name, tensor);
     if (recipe_ == Recipe::blockwise) {
       const Shape needed = scale_shape(operand.shape, Granularity::block);
       scale.shape.rows = std::min(scale.shape.rows, needed.rows);
@@ -113,20 +133,21 @@ class Pass : public Tensors {
   Recipe recipe_;
 };
 
-void run_project_forward(handle host, Recipe recipe, handle input, const nb::tuple& layers) {
-  Pass pass(recipe);
-  const ForwardInput source = pass.forward_input(input);
+void run_project_forward(handle host, Recipe recipe, handle input, const nb::tuple& layers,
+                         handle offsets) {
+  Pass pass(offsets.is_none() ? "linear" : "grouped_linear", recipe);
+  const ForwardInput source = pass.forward_input(input, offsets);
   const PerLayer<ForwardLayer> each(layers, [&](handle item) { return pass.forward_layer(item); });
   pass.run(host,
            [&](const Context& context) { project_forward(source, each.items(), recipe, context); });
 }
 
 void run_project_backward(handle host, Recipe recipe, handle input, const nb::tuple& layers,
-                          const nb::tuple& gradients) {
-  Pass pass(recipe);
+                          const nb::tuple& gradients, handle offsets) {
+  Pass pass(offsets.is_none() ? "linear" : "grouped_linear", recipe);
   const PerLayer<View> incoming(gradients,
                                 [&](handle item) { return pass.matrix("the gradient", item); });
-  const BackwardInput source = pass.backward_input(input);
+  const BackwardInput source = pass.backward_input(input, offsets);
   const PerLayer<BackwardLayer> each(layers,
                                      [&](handle item) { return pass.backward_layer(item); });
   pass.run(host, [&](const Context& context) {
@@ -134,33 +155,39 @@ void run_project_backward(handle host, Recipe recipe, handle input, const nb::tu
   });
 }
 
-void run_gated_mlp_forward(handle host, Recipe recipe, handle input, handle layers,
-                           handle product) {
-  Pass pass(recipe);
+void run_gated_mlp_forward(handle host, Recipe recipe, handle input, handle layers, handle product,
+                           handle choices) {
+  Pass pass(choices.is_none() ? "linear" : "experts", recipe);
   const auto [gate, up, down] = unpack<3>(layers);
   const auto [activation, scale] = unpack<2>(product);
-  const GatedMlpForward mlp{
-      pass.forward_input(input),        pass.forward_layer(gate),
-      pass.forward_layer(up),           pass.forward_layer(down),
-      nb::cast<Activation>(activation), pass.optional_matrix("the product's scale", scale)};
+  const GatedMlpForward mlp{pass.forward_input(input),
+                            pass.forward_layer(gate),
+                            pass.forward_layer(up),
+                            pass.forward_layer(down),
+                            nb::cast<Activation>(activation),
+                            pass.optional_matrix("the product's scale", scale),
+                            pass.choices(choices)};
   pass.run(host, [&](const Context& context) { gated_mlp_forward(mlp, recipe, context); });
 }
 
 void run_gated_mlp_backward(handle host, Recipe recipe, handle input, handle layers, handle product,
-                            handle gradient) {
-  Pass pass(recipe);
+                            handle gradient, handle choices, handle choice_weight_gradient) {
+  Pass pass(choices.is_none() ? "linear" : "experts", recipe);
   const auto [gate, up, down] = unpack<3>(layers);
   const auto [activation, scale, gate_output, up_output] = unpack<4>(product);
   const View incoming = pass.matrix("the gradient", gradient);
-  const GatedMlpBackward mlp{pass.backward_input(input),
-                             pass.backward_layer(gate),
-                             pass.backward_layer(up),
-                             pass.backward_layer(down),
-                             incoming,
-                             {pass.optional_matrix("gate's output", gate_output).value_or(View{}),
-                              pass.optional_matrix("up's output", up_output).value_or(View{}),
-                              nb::cast<Activation>(activation)},
-                             pass.optional_matrix("the product's scale", scale).value_or(View{})};
+  const GatedMlpBackward mlp{
+      pass.backward_input(input),
+      pass.backward_layer(gate),
+      pass.backward_layer(up),
+      pass.backward_layer(down),
+      incoming,
+      {pass.optional_matrix("gate's output", gate_output).value_or(View{}),
+       pass.optional_matrix("up's output", up_output).value_or(View{}),
+       nb::cast<Activation>(activation)},
+      pass.optional_matrix("the product's scale", scale).value_or(View{}),
+      pass.choices(choices),
+      pass.optional_matrix("the gradient of weights", choice_weight_gradient)};
   pass.run(host, [&](const Context& context) { gated_mlp_backward(mlp, recipe, context); });
 }
 
@@ -193,11 +220,17 @@ void define_layers(nb::module_& module) {
   module.attr("FUSED_WIDTH_MULTIPLE") = kChunkLength;
   module.attr("MOST_NORM_FEATURES") = kMostNormColumns;
   module.attr("MOST_GATED_FEATURES") = kMostGatedColumns;
+  module.attr("MOST_GROUPS") = kMostGroups;
 
-  module.def("project_forward", run_project_forward);
-  module.def("project_backward", run_project_backward);
-  module.def("gated_mlp_forward", run_gated_mlp_forward);
-  module.def("gated_mlp_backward", run_gated_mlp_backward);
+  module.def("project_forward", run_project_forward, "host"_a, "recipe"_a, "input"_a, "layers"_a,
+             "offsets"_a = nb::none());
+  module.def("project_backward", run_project_backward, "host"_a, "recipe"_a, "input"_a, "layers"_a,
+             "gradients"_a, "offsets"_a = nb::none());
+  module.def("gated_mlp_forward", run_gated_mlp_forward, "host"_a, "recipe"_a, "input"_a,
+             "layers"_a, "product"_a, "choices"_a = nb::none());
+  module.def("gated_mlp_backward", run_gated_mlp_backward, "host"_a, "recipe"_a, "input"_a,
+             "layers"_a, "product"_a, "gradient"_a, "choices"_a = nb::none(),
+             "choice_weight_gradient"_a = nb::none());
   module.def("cast_gradient", run_gradient_cast);
 }
 

@@ -162,6 +162,24 @@ std::optional<View> Tensors::optional_matrix(std::string_view name, nb::handle t
   return matrix(name, tensor);
 }
 
+std::optional<View> Tensors::optional_stack(std::string_view name, nb::handle tensor) {
+  if (tensor.is_none()) return std::nullopt;
+  return stack(name, tensor);
+}
+
+Indices Tensors::indices(std::string_view name, nb::handle tensor) {
+  const DLTensor described = describe(name, tensor);
+  const bool is_wide = described.dtype.bits == sizeof(std::int64_t) * CHAR_BIT;
+  const bool is_narrow = described.dtype.bits == sizeof(std::int32_t) * CHAR_BIT;
+  if (described.dtype.code != kDLInt || !(is_wide || is_narrow)) {
+    check_.fail<TypeError>(name, " is ", attribute_text(tensor, "dtype"),
+                           ", but must be int32 or int64");
+  }
+  const auto axis = merged_axis(described, 0, described.ndim);
+  if (!axis) check_.fail("the elements of ", name, " aren't evenly spaced; make it contiguous");
+  return {address_of(described), is_wide, axis->length, axis->stride};
+}
+
 codec::Payload Tensors::payload(std::string_view name, nb::handle tensor) {
   const DLTensor described = describe(name, tensor);
   if (described.dtype.code != kDLUInt || described.dtype.bits != 8) {

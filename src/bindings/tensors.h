@@ -12,6 +12,7 @@
 #include "octavo/context.h"
 #include "octavo/view.h"
 #include "ops/checks.h"
+#include "plan/groups.h"
 
 namespace octavo::bindings {
 
@@ -31,6 +32,9 @@ class Tensors {
   /// The last dimension is the row; those before it must merge into one.
   View matrix(std::string_view name, nanobind::handle tensor);
   std::optional<View> optional_matrix(std::string_view name, nanobind::handle tensor);
+  std::optional<View> optional_stack(std::string_view name, nanobind::handle tensor);
+  /// Of int32 or int64. All its dimensions must merge into one.
+  Indices indices(std::string_view name, nanobind::handle tensor);
   /// A matrix of uint8 with contiguous rows.
   codec::Payload payload(std::string_view name, nanobind::handle tensor);
 
