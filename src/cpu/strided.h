@@ -18,11 +18,6 @@ inline constexpr int kRunLength = 4096;
 /// How far a walk down a tile looks ahead.
 inline constexpr int kPrefetchRows = 8;
 
-/// Whether only the transpose has contiguous rows.
-constexpr bool reads_better_transposed(const View& view) {
-  return !is_row_major(view) && is_row_major(view.transposed());
-}
-
 /// Starts to bring a row into the cache, if the matrix has it and it is contiguous. The processor
 /// foresees neither the short rows of a tile, nor reads that pause while a run is converted.
 ///

@@ -23,19 +23,27 @@ class HopperBackend final : public Backend {
   void cast_gated(const FusedRowJob<GatedProduct>& job) const override {
     cuda::cast_gated(job, stream_);
   }
+  void cast_gathered(const FusedRowJob<GatheredRows>& job) const override {
+    cuda::cast_gathered(job, stream_);
+  }
   void cast_gated_gradient(const GatedGradientJob& job) const override {
     cuda::cast_gated_gradient(job, stream_);
   }
   void find_norm_gradient(const NormGradientJob& job) const override {
     cuda::find_norm_gradient(job, stream_);
   }
-  void sum_rows(const View& x, const View& out) const override { cuda::sum_rows(x, out, stream_); }
-  void copy_codes(const View& from, const View& to) const override {
-    cuda::copy_codes(from, to, stream_);
+  void sum_rows(const View& x, const View& out, const Groups& groups) const override {
+    cuda::sum_rows(x, out, groups, stream_);
+  }
+  void copy_codes(const View& from, const View& to, const Groups& groups) const override {
+    cuda::copy_codes(from, to, groups, stream_);
   }
   void scan_buckets(const BucketScanJob& job) const override { cuda::scan_buckets(job, stream_); }
   void dequantize(const DequantizeJob& job) const override { cuda::dequantize(job, stream_); }
   void multiply(const GemmJob& job) const override { cuda::multiply(job, stream_); }
+  void lay_out_groups(const GroupJob& job) const override { cuda::lay_out_groups(job, stream_); }
+  void route(const RoutingJob& job) const override { cuda::route(job, stream_); }
+  void sum_by_token(const TokenSumJob& job) const override { cuda::sum_by_token(job, stream_); }
 
  private:
   int multiprocessors_;

@@ -1,4 +1,4 @@
-// Each of these enqueues one kernel, or two for a split product. plan/backend.h says what they do.
+// Each of these enqueues one kernel, or a few. plan/backend.h says what they do.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,12 +14,16 @@ void cast_rows(const RowCastJob& job, cudaStream_t stream);
 void cast_tiles(const TileCastJob& job, cudaStream_t stream);
 void cast_normalized(const FusedRowJob<RmsNorm>& job, cudaStream_t stream);
 void cast_gated(const FusedRowJob<GatedProduct>& job, cudaStream_t stream);
+void cast_gathered(const FusedRowJob<GatheredRows>& job, cudaStream_t stream);
 void cast_gated_gradient(const GatedGradientJob& job, cudaStream_t stream);
 void find_norm_gradient(const NormGradientJob& job, cudaStream_t stream);
-void sum_rows(const View& x, const View& out, cudaStream_t stream);
-void copy_codes(const View& from, const View& to, cudaStream_t stream);
+void sum_rows(const View& x, const View& out, const Groups& groups, cudaStream_t stream);
+void copy_codes(const View& from, const View& to, const Groups& groups, cudaStream_t stream);
 void scan_buckets(const BucketScanJob& job, cudaStream_t stream);
 void dequantize(const DequantizeJob& job, cudaStream_t stream);
 void multiply(const GemmJob& job, cudaStream_t stream);
+void lay_out_groups(const GroupJob& job, cudaStream_t stream);
+void route(const RoutingJob& job, cudaStream_t stream);
+void sum_by_token(const TokenSumJob& job, cudaStream_t stream);
 
 }  // namespace octavo::cuda

@@ -13,62 +13,68 @@ CastTarget folded_into(const QuantizedView& out, const View& saved_scale,
 
 }  // namespace
 
-BackwardProducts::BackwardProducts(Call& call, const RecipeCasts& casts, const BackwardLayer& layer,
-                                   Shape gradient)
-    : call_(call), casts_(casts), layer_(layer), gradient_(gradient) {
+BackwardProducts::BackwardProducts(Pass& pass, const BackwardLayer& layer, std::int64_t features)
+    : pass_(pass), layer_(layer), features_(features) {
   if (layer.bias_gradient) {
-    call.check().output("the bias's gradient", *layer.bias_gradient, {1, 1, gradient.columns});
+    pass.check().output("the bias's gradient", *layer.bias_gradient, pass.stack_of(1, features));
   }
   if (layer.weight_gradient) {
-    for_weight_ = call.take_operand(casts.gradient_dtype, {1, gradient.columns, gradient.rows},
-                                    casts.gradient);
+    for_weight_ =
+        pass.take_operand(pass.casts().gradient_dtype,
+                          {1, features, pass.padded_matrix(features).rows}, pass.casts().gradient);
   }
 }
 
 void BackwardProducts::take_form_for_input() {
-  const Checks& check = call_.check();
-  const Shape weight{1, gradient_.columns, layer_.weight.shape.columns};
+  const Checks& check = pass_.check();
+  const RecipeCasts& casts = pass_.casts();
+  const Shape weight = pass_.stack_of(features_, layer_.weight.shape.columns);
   check.float_view("weight", layer_.weight);
   check.shape("weight", layer_.weight, weight);
-  check.scale("the weight", layer_.weight_scale, weight, casts_.weight);
-  for_input_ = call_.take_operand(casts_.gradient_dtype, gradient_, casts_.gradient);
+  check.scale("the weight", layer_.weight_scale, weight, casts.weight);
+  for_input_ =
+      pass_.take_operand(casts.gradient_dtype, pass_.padded_matrix(features_), casts.gradient);
 }
 
 CastRequest BackwardProducts::request(const View& x_scale) const {
   CastRequest request;
-  if (for_input_) request.add(folded_into(*for_input_, layer_.weight_scale, casts_));
-  if (for_weight_) request.add(folded_into(*for_weight_, x_scale, casts_).transposed());
+  if (for_input_) request.add(folded_into(*for_input_, layer_.weight_scale, pass_.casts()));
+  if (for_weight_) request.add(folded_into(*for_weight_, x_scale, pass_.casts()).transposed());
   request.column_sums = layer_.bias_gradient;
+  request.groups = pass_.groups();
   return request;
 }
 
 void BackwardProducts::find_input_gradient(const View& out, Store store) const {
   if (!for_input_) return;
-  call_.check().output("the input's gradient", out,
-                       {1, gradient_.rows, layer_.weight.shape.columns});
-  const Call::Scope scope(call_);
-  QuantizedView weight = take_transposed(call_, layer_.weight.shape, casts_);
+  pass_.check().output("the input's gradient", out, pass_.matrix(layer_.weight.shape.columns));
+  const Call::Scope scope(pass_);
+  QuantizedView weight = take_transposed(pass_, layer_.weight.shape);
   weight.scale = layer_.weight_scale;
-  cast(call_, layer_.weight,
-       CastTarget{.out = weight, .rule = casts_.operand_rule(), .scale_is_given = true});
-  multiply(call_, Operand::of(*for_input_), second_operand(call_, weight, casts_), out, {}, store);
+  cast(pass_, layer_.weight,
+       CastTarget{.out = weight, .rule = pass_.casts().operand_rule(), .scale_is_given = true});
+  multiply(pass_, Operand::of(*for_input_), second_operand(pass_, weight), out, {}, store,
+           {Ragged::padded_rows, pass_.groups()});
 }
 
 void BackwardProducts::find_weight_gradient(const Operand& x) const {
   if (!for_weight_ || !layer_.weight_gradient) return;
-  call_.check().output("the weight's gradient", *layer_.weight_gradient,
-                       {1, gradient_.columns, x.codes.shape.rows});
-  multiply(call_, Operand::of(*for_weight_), x, *layer_.weight_gradient);
+  pass_.check().product_output("the weight's gradient", *layer_.weight_gradient,
+                               pass_.stack_of(features_, x.codes.shape.rows));
+  multiply(pass_, Operand::of(*for_weight_), x, *layer_.weight_gradient, {}, Store::overwrite,
+           {Ragged::k, pass_.groups()});
 }
 
-QuantizedView take_transposed(Call& call, Shape shape, const RecipeCasts& casts) {
-  return call.take_operand(DType::e4m3, {1, shape.columns, shape.rows}, transposed(casts.weight))
+QuantizedView take_transposed(Pass& pass, Shape shape) {
+  return pass
+      .take_operand(DType::e4m3, {shape.batches, shape.columns, shape.rows},
+                    transposed(pass.casts().weight))
       .transposed();
 }
 
-Operand second_operand(Call& call, const QuantizedView& saved, const RecipeCasts& casts) {
-  return {laid_out_for_gemm(call, saved.data.transposed()),
-          casts.folds_scales() ? ScaleMap{} : ScaleMap::of(saved.transposed())};
+Operand second_operand(Pass& pass, const QuantizedView& saved) {
+  return {laid_out_for_gemm(pass, saved.data.transposed()),
+          pass.casts().folds_scales() ? ScaleMap{} : ScaleMap::of(saved.transposed())};
 }
 
 void cast_gradient(const GradientCast& pass, const Context& context) {

@@ -9,8 +9,8 @@
 
 #include <optional>
 
+#include "layers/pass.h"
 #include "layers/projections.h"
-#include "layers/recipe_casts.h"
 #include "ops/cast.h"
 #include "ops/multiply.h"
 
@@ -20,9 +20,8 @@ namespace octavo {
 /// the scope that suits it. A step for an absent gradient does nothing.
 class BackwardProducts {
  public:
-  /// Takes the form for dW. `gradient` is the shape of G.
-  BackwardProducts(Call& call, const RecipeCasts& casts, const BackwardLayer& layer,
-                   Shape gradient);
+  /// Takes the form for dW. G has a row for each of the pass's, and this many columns.
+  BackwardProducts(Pass& pass, const BackwardLayer& layer, std::int64_t features);
 
   void take_form_for_input();
   /// What to make of G.
@@ -32,18 +31,17 @@ class BackwardProducts {
   void find_weight_gradient(const Operand& x) const;
 
  private:
-  Call& call_;
-  const RecipeCasts& casts_;
+  Pass& pass_;
   const BackwardLayer& layer_;
-  Shape gradient_;
+  std::int64_t features_;
   std::optional<QuantizedView> for_input_;
   std::optional<QuantizedView> for_weight_;
 };
 
 /// Room for a saved operand that is cast anew, as a backward product reads it.
-QuantizedView take_transposed(Call& call, Shape shape, const RecipeCasts& casts);
+QuantizedView take_transposed(Pass& pass, Shape shape);
 
 /// Moves the codes if a product can't read them as they lie, so that several products needn't.
-Operand second_operand(Call& call, const QuantizedView& saved, const RecipeCasts& casts);
+Operand second_operand(Pass& pass, const QuantizedView& saved);
 
 }  // namespace octavo

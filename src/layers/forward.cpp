@@ -3,88 +3,121 @@
 
 #include "layers/fusion_checks.h"
 #include "layers/gated_mlp.h"
+#include "layers/pass.h"
 #include "layers/projections.h"
-#include "layers/recipe_casts.h"
 #include "ops/fused_casts.h"
 #include "ops/multiply.h"
 
 namespace octavo {
 namespace {
 
-void check_layer(const Checks& check, const ForwardLayer& layer, Shape x) {
+void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features) {
+  const Checks& check = pass.check();
+  const Shape weight = layer.weight.shape;
   check.float_view("weight", layer.weight);
-  if (x.columns != layer.weight.shape.columns) {
-    check.fail("x has ", x.columns, " features, but weight is ", layer.weight.shape,
-               " and so takes ", layer.weight.shape.columns);
+  if (features != weight.columns) {
+    check.fail("x has ", features, " features, but weight is ", weight, " and so takes ",
+               weight.columns);
   }
-  if (layer.bias) check.vector("bias", *layer.bias, layer.weight.shape.rows);
-  check.output("the output", layer.y, {1, x.rows, layer.weight.shape.rows});
+  check.shape("weight", layer.weight, pass.stack_of(weight.rows, features));
+  if (layer.bias && pass.groups()) {
+    check.float_view("bias", *layer.bias);
+    check.shape("bias", *layer.bias, pass.stack_of(1, weight.rows));
+  } else if (layer.bias) {
+    check.vector("bias", *layer.bias, weight.rows);
+  }
+  check.output("the output", layer.y, pass.matrix(weight.rows));
 }
 
-QuantizedView cast_input(Call& call, const ForwardInput& input, const RecipeCasts& casts) {
-  const Checks& check = call.check();
+QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
+  const Checks& check = pass.check();
+  const RecipeCasts& casts = pass.casts();
+  const Shape shape = pass.input_operand(input.x.shape.columns);
   CastRequest request;
+  request.groups = pass.input_groups();
   if (!input.saved || !casts.saves_forward_input()) {
-    request.add({call.take_operand(DType::e4m3, input.x.shape, casts.input), casts.operand_rule()});
+    request.add({pass.take_operand(DType::e4m3, shape, casts.input), casts.operand_rule()});
   }
   if (input.saved) {
     const QuantizedView saved{input.saved->codes, input.saved->scale, casts.weight};
-    check.shape("the saved input", saved.data, input.x.shape);
+    check.shape("the saved input", saved.data, shape);
     check.quantized_output("the saved input", saved);
     request.add({saved, casts.operand_rule()});
   }
   if (input.norm) {
-    cast(call, checked_norm(check, *input.norm, input.x), request);
+    cast(pass, checked_norm(check, *input.norm, input.x), request);
   } else {
-    cast(call, input.x, request);
+    pass.cast_tokens("x", input.x, request);
   }
   return request.targets().front().out;
 }
 
-void apply_layer(Call& call, const QuantizedView& x, const ForwardLayer& layer,
-                 const RecipeCasts& casts) {
-  const Call::Scope scope(call);
-  const QuantizedView weight{call.take_codes(DType::e4m3, layer.weight.shape), layer.weight_scale,
-                             casts.weight};
-  call.check().quantized_output("the weight", weight);
-  cast(call, layer.weight, CastTarget{weight, casts.operand_rule()});
-  multiply(call, Operand::of(x), Operand::of(weight), layer.y, {.bias = layer.bias});
+void apply_layer(Pass& pass, const QuantizedView& x, const ForwardLayer& layer) {
+  const Call::Scope scope(pass);
+  const QuantizedView weight{pass.take_codes(DType::e4m3, layer.weight.shape), layer.weight_scale,
+                             pass.casts().weight};
+  pass.check().quantized_output("the weight", weight);
+  cast(pass, layer.weight, CastTarget{weight, pass.casts().operand_rule()});
+  multiply(pass, Operand::of(x), Operand::of(weight), layer.y, {.bias = layer.bias},
+           Store::overwrite,
+           {pass.input_groups() ? Ragged::padded_rows : Ragged::rows, pass.groups()});
 }
 
-void project(Call& call, const ForwardInput& input, std::span<const ForwardLayer> layers,
-             const RecipeCasts& casts) {
-  call.check().float_view("x", input.x);
-  for (const ForwardLayer& layer : layers) check_layer(call.check(), layer, input.x.shape);
-  const Call::Scope scope(call);
+void project(Pass& pass, const ForwardInput& input, std::span<const ForwardLayer> layers) {
+  pass.check().float_view("x", input.x);
+  if (input.norm && pass.groups()) pass.check().fail("experts take no norm");
+  for (const ForwardLayer& layer : layers) check_layer(pass, layer, input.x.shape.columns);
+  const Call::Scope scope(pass);
   // X first: the operation before has just left it in the L2 cache.
-  const QuantizedView x = cast_input(call, input, casts);
-  for (const ForwardLayer& layer : layers) apply_layer(call, x, layer, casts);
+  const QuantizedView x = cast_input(pass, input);
+  for (const ForwardLayer& layer : layers) apply_layer(pass, x, layer);
 }
 
 }  // namespace
 
 void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,
                      const Context& context) {
-  Call call("linear", context);
-  call.expect_products(static_cast<int>(layers.size()));
-  project(call, input, layers, RecipeCasts::of(recipe));
+  Pass pass(context, recipe, input.x.shape.rows, input.offsets);
+  pass.expect_products(static_cast<int>(layers.size()));
+  project(pass, input, layers);
 }
 
-void gated_mlp_forward(const GatedMlpForward& pass, Recipe recipe, const Context& context) {
-  Call call("linear", context);
-  const RecipeCasts casts = RecipeCasts::of(recipe);
-  const GatedProduct product{pass.gate.y, pass.up.y, pass.activation};
-  check_gated_product(call.check(), product);
-  check_layer(call.check(), pass.down, product.gate.shape);
+void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context& context) {
+  Pass pass(context, recipe, mlp.input.x.shape.rows, {}, mlp.choices);
+  const RecipeCasts& casts = pass.casts();
+  GatedProduct product{mlp.gate.y, mlp.up.y, mlp.activation};
+  if (const auto& routing = pass.routing()) product.row_weights = routing->weight_of_row;
+  const std::int64_t hidden_features = product.gate.shape.columns;
+  check_gated_product(pass.check(), product);
 
-  call.expect_products(3);
-  project(call, pass.input, std::array{pass.gate, pass.up}, casts);
+  pass.expect_products(3);
+  project(pass, mlp.input, std::array{mlp.gate, mlp.up});
 
-  QuantizedView hidden = call.take_operand(DType::e4m3, product.gate.shape, casts.input);
-  if (pass.product_scale) hidden.scale = *pass.product_scale;
-  call.check().quantized_output("the product", hidden);
-  cast(call, product, CastRequest({hidden, casts.operand_rule()}));
-  apply_layer(call, hidden, pass.down, casts);
+  ForwardLayer down = mlp.down;
+  down.y = pass.take_rows_for("the output", mlp.down.y);
+  check_layer(pass, down, hidden_features);
+  QuantizedView hidden =
+      pass.take_operand(DType::e4m3, pass.input_operand(hidden_features), casts.input);
+  if (mlp.product_scale) hidden.scale = *mlp.product_scale;
+  pass.check().quantized_output("the product", hidden);
+  CastRequest request({hidden, casts.operand_rule()});
+  request.groups = pass.input_groups();
+  cast(pass, product, request);
+  apply_layer(pass, hidden, down);
+  pass.deliver(down.y, mlp.down.y);
+}
+
+void multiply_grouped(const GroupedProduct& product, const Context& context) {
+  const Shape x = product.x.data.shape;
+  const std::int64_t features = product.weight.data.shape.rows;
+  Pass pass(context, Recipe::rowwise, x.rows, product.offsets);
+  const Checks& check = pass.check();
+  check.quantized_view("x", product.x);
+  check.quantized_view("weight", product.weight);
+  check.shape("weight", product.weight.data, pass.stack_of(features, x.columns));
+  check.output("the output", product.y, pass.matrix(features));
+  multiply(pass, Operand::of(product.x), Operand::of(product.weight), product.y, {},
+           Store::overwrite, {Ragged::rows, pass.groups()});
 }
 
 }  // namespace octavo

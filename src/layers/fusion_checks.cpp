@@ -29,6 +29,13 @@ void check_fused_matrix(const Checks& check, std::string_view name, const View& 
   }
 }
 
+void check_token_matrix(const Checks& check, std::string_view name, const View& view,
+                        std::int64_t tokens) {
+  check_width(check, name, view, kMostGatedColumns);
+  check_fused_matrix(check, name, view,
+                     View::contiguous(nullptr, view.dtype, {1, tokens, view.shape.columns}));
+}
+
 RmsNorm checked_norm(const Checks& check, const Norm& norm, const View& x) {
   check_width(check, "the norm's input", x, kMostNormColumns);
   check_fused_matrix(check, "the norm's input", x, x);

@@ -11,6 +11,9 @@ namespace octavo {
 void check_fused_matrix(const Checks& check, std::string_view name, const View& view,
                         const View& like);
 
+/// One that experts gather rows from, or sum rows into.
+void check_token_matrix(const Checks& check, std::string_view name, const View& view,
+                        std::int64_t tokens);
 RmsNorm checked_norm(const Checks& check, const Norm& norm, const View& x);
 void check_gated_product(const Checks& check, const GatedProduct& product);
 

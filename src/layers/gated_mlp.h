@@ -10,17 +10,10 @@
 #include <optional>
 
 #include "layers/projections.h"
+#include "ops/routing.h"
 #include "plan/fused_jobs.h"
 
 namespace octavo {
-
-/// The experts that each token goes to. One that doesn't exist adds nothing, and has no gradient.
-struct Choices {
-  Indices experts;  ///< token after token
-  View weights;     ///< one row, in the same order
-  std::int64_t per_token = 0;
-  std::int64_t expert_count = 0;
-};
 
 struct GatedMlpForward {
   ForwardInput input;
@@ -46,7 +39,7 @@ struct GatedMlpBackward {
   std::optional<View> choice_weight_gradient = {};
 };
 
-void gated_mlp_forward(const GatedMlpForward& pass, Recipe recipe, const Context& context);
-void gated_mlp_backward(const GatedMlpBackward& pass, Recipe recipe, const Context& context);
+void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context& context);
+void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Context& context);
 
 }  // namespace octavo

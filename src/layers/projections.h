@@ -92,4 +92,14 @@ struct GradientCast {
 
 void cast_gradient(const GradientCast& pass, const Context& context);
 
+/// The rowwise forward product of groups by itself, for the same purpose.
+struct GroupedProduct {
+  QuantizedView x;
+  QuantizedView weight;
+  Indices offsets;
+  View y;
+};
+
+void multiply_grouped(const GroupedProduct& product, const Context& context);
+
 }  // namespace octavo

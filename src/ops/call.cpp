@@ -82,12 +82,8 @@ View Call::take_values(DType dtype, Shape shape) {
   return View::contiguous(take(shape.elements() * element_bytes(dtype)), dtype, shape);
 }
 
-std::int64_t* Call::take_offsets(std::int64_t count) {
-  return static_cast<std::int64_t*>(take(count * std::int64_t{sizeof(std::int64_t)}));
-}
-
 void Call::expect_products(int count) {
-  dirty_counters_ = {static_cast<std::uint32_t*>(take_floats({1, 1, count}).data), count};
+  dirty_counters_ = {take_array<std::uint32_t>(count), count};
 }
 
 CounterReset Call::take_counter_reset() {

@@ -34,7 +34,10 @@ class Call {
   /// Contiguous.
   View take_values(DType dtype, Shape shape);
   View take_floats(Shape shape) { return take_values(DType::float32, shape); }
-  std::int64_t* take_offsets(std::int64_t count);
+  template <typename Element>
+  Element* take_array(std::int64_t count) {
+    return static_cast<Element*>(take(count * std::int64_t{sizeof(Element)}));
+  }
 
   /// Has the next cast zero the tile counters of this many products.
   void expect_products(int count);

@@ -105,13 +105,22 @@ void cast_into_buckets(Call& call, const View& x, const CastTarget& target,
   cast_rows(call, x, target.form(), call.take_counter_reset(), buckets);
 }
 
-void cast(Call& call, const View& x, const CastRequest& request) {
+View take_tile_sums(Call& call, const CastRequest& request, Shape shape) {
+  if (!request.column_sums) return {};
+  return call.take_floats(scale_shape(request.groups.padded(shape), Granularity::column_tile));
+}
+
+void finish_column_sums(Call& call, const CastRequest& request, const View& tile_sums) {
+  if (request.column_sums && tile_sums.shape.columns > 0) {
+    call.run(&Backend::sum_rows, tile_sums, *request.column_sums, request.groups);
+  }
+}
+
+void cast(Call& call, const View& x, const CastRequest& request, const int* source_rows) {
   if (request.is_empty()) return;
   const std::span targets = request.targets();
-  const std::optional<View>& column_sums = request.column_sums;
   const Call::Scope scope(call);
-  View tile_sums;
-  if (column_sums) tile_sums = call.take_floats(scale_shape(x.shape, Granularity::column_tile));
+  const View tile_sums = take_tile_sums(call, request, x.shape);
 
   if (x.shape.elements() == 0) {
     for (const CastTarget& target : targets) scale_empty_groups(call, target);
@@ -119,15 +128,19 @@ void cast(Call& call, const View& x, const CastRequest& request) {
     // Kernels read along rows, so a transposed input is cast as it lies, into transposed outputs.
     // Column sums keep their order of addition, and with it their bits, at the price of strided
     // reads.
-    const bool flip = !is_row_major(x) && is_row_major(x.transposed()) && !column_sums;
+    const bool flip = reads_better_transposed(x) && !request.column_sums && !request.groups;
     TileCastJob job{.x = flip ? x.transposed() : x,
                     .forms = {},
                     .tile_column_sums = static_cast<float*>(tile_sums.data),
-                    .reset = call.take_counter_reset()};
+                    .reset = call.take_counter_reset(),
+                    .groups = request.groups,
+                    .source_rows = source_rows};
     for (const CastTarget& target : targets) {
       job.forms.at(job.form_count++) = (flip ? target.transposed() : target).form();
     }
-    if (suits_rows(job)) {
+    if (job.groups) {
+      call.run(&Backend::cast_tiles, job);
+    } else if (suits_rows(job)) {
       cast_rows(call, job.x, job.forms[0], job.reset);
     } else if (suits_strips(job, call.processors())) {
       cast_strips(call, job);
@@ -136,7 +149,7 @@ void cast(Call& call, const View& x, const CastRequest& request) {
     }
   }
 
-  if (column_sums && x.shape.columns > 0) call.run(&Backend::sum_rows, tile_sums, *column_sums);
+  finish_column_sums(call, request, tile_sums);
 }
 
 }  // namespace octavo

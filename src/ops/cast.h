@@ -39,15 +39,20 @@ class CastRequest {
   std::span<const CastTarget> targets() const { return {targets_.data(), count_}; }
   bool is_empty() const { return count_ == 0 && !column_sums; }
 
-  std::optional<View> column_sums;
+  std::optional<View> column_sums;  ///< with groups, a batch for each
+  Groups groups;                    ///< see TileCastJob
 
  private:
   std::array<CastTarget, 2> targets_;
   std::size_t count_ = 0;
 };
 
-/// Takes as few reads of `x` as can be.
-void cast(Call& call, const View& x, const CastRequest& request);
+/// Room for the tiles' shares in the column sums of a matrix of that shape, if those are wanted.
+View take_tile_sums(Call& call, const CastRequest& request, Shape shape);
+void finish_column_sums(Call& call, const CastRequest& request, const View& tile_sums);
+
+/// Takes as few reads of `x` as can be. For `source_rows`, see TileCastJob.
+void cast(Call& call, const View& x, const CastRequest& request, const int* source_rows = nullptr);
 
 /// Casts by rows into the codec's buckets. `x` isn't empty, and may have any strides.
 void cast_into_buckets(Call& call, const View& x, const CastTarget& target, const Buckets& buckets);

@@ -102,6 +102,12 @@ void Checks::output(std::string_view name, const View& view, Shape wanted) const
   no_overlap("", name, view);
 }
 
+void Checks::product_output(std::string_view name, const View& view, Shape wanted) const {
+  shape(name, view, wanted);
+  const View rows = reads_better_transposed(view) ? view.transposed() : view;
+  output(name, rows, rows.shape);
+}
+
 void Checks::quantized_output(std::string_view name, const QuantizedView& view,
                               bool scale_is_given) const {
   quantized_view(name, view);

@@ -32,6 +32,8 @@ class Checks {
   void scale(std::string_view name, const View& view, Shape data, Granularity granularity) const;
   /// A row-major float view of the given shape, to be written.
   void output(std::string_view name, const View& view, Shape wanted) const;
+  /// The same, but it may also be column-major.
+  void product_output(std::string_view name, const View& view, Shape wanted) const;
   /// Codes to be written, and their scales too unless those are given.
   void quantized_output(std::string_view name, const QuantizedView& view,
                         bool scale_is_given = false) const;

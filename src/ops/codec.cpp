@@ -157,7 +157,8 @@ void decode_padded(const Payload& payload, const View& out, Direction direction,
   if (out.shape.elements() == 0 || payload.width == 0) return;
 
   const BucketViews wire(payload, direction, row_dim);
-  std::int64_t* const starts = call.take_offsets(payload.rows * (wire.tags.shape.rows + 1));
+  std::int64_t* const starts =
+      call.take_array<std::int64_t>(payload.rows * (wire.tags.shape.rows + 1));
   call.run(&Backend::scan_buckets, BucketScanJob{wire.tags, row_dim, starts});
   call.run(&Backend::dequantize, DequantizeJob{.codes = wire.codes,
                                                .scales = wire.scales(),

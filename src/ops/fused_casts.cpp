@@ -1,6 +1,7 @@
 #include "ops/fused_casts.h"
 
 #include <algorithm>
+#include <array>
 
 #include "plan/layout.h"
 #include "plan/row_cast_plan.h"
@@ -39,30 +40,36 @@ bool suits_tile_job(const CastTarget& target) {
          (target.scale_is_given || !spans_tiles(target.out.granularity));
 }
 
-TileOutputs take_outputs(Call& call, const CastRequest& request, const View& like) {
-  TileOutputs outputs{};
-  if (!std::ranges::all_of(request.targets(), suits_tile_job)) {
-    outputs.values = call.take_values(like.dtype, like.shape);
-    return outputs;
+/// A request for one of the matrices of a GatedGradientJob, from before the job to after it.
+class ComputedTiles {
+ public:
+  ComputedTiles(Call& call, const CastRequest& request, const View& like)
+      : call_(call), request_(request) {
+    if (!std::ranges::all_of(request.targets(), suits_tile_job)) {
+      outputs_.values = call.take_values(like.dtype, like.shape);
+      return;
+    }
+    for (const CastTarget& target : request.targets()) {
+      outputs_.forms.at(outputs_.form_count++) = target.form();
+    }
+    tile_sums_ = take_tile_sums(call, request, like.shape);
+    outputs_.tile_column_sums = static_cast<float*>(tile_sums_.data);
   }
-  for (const CastTarget& target : request.targets()) {
-    outputs.forms.at(outputs.form_count++) = target.form();
-  }
-  if (request.column_sums) {
-    const View sums = call.take_floats(scale_shape(like.shape, Granularity::column_tile));
-    outputs.tile_column_sums = static_cast<float*>(sums.data);
-  }
-  return outputs;
-}
 
-/// Does what the job has left of a request.
-void finish(Call& call, const CastRequest& request, const TileOutputs& outputs, Shape shape) {
-  if (outputs.values.data != nullptr) return cast(call, outputs.values, request);
-  if (!request.column_sums) return;
-  const View sums = View::contiguous(outputs.tile_column_sums, DType::float32,
-                                     scale_shape(shape, Granularity::column_tile));
-  call.run(&Backend::sum_rows, sums, *request.column_sums);
-}
+  const TileOutputs& outputs() const { return outputs_; }
+
+  /// Does what the job has left.
+  void finish() const {
+    if (outputs_.values.data != nullptr) return cast(call_, outputs_.values, request_);
+    finish_column_sums(call_, request_, tile_sums_);
+  }
+
+ private:
+  Call& call_;
+  const CastRequest& request_;
+  TileOutputs outputs_{};
+  View tile_sums_;
+};
 
 }  // namespace
 
@@ -74,6 +81,13 @@ void cast(Call& call, const GatedProduct& product, const CastRequest& request) {
   cast_computed_rows(call, &Backend::cast_gated, product, product.gate, request);
 }
 
+void cast(Call& call, const GatheredRows& rows, const CastRequest& request) {
+  if (request.groups) return cast(call, rows.x, request, rows.source_rows);
+  View like = rows.x;
+  like.shape.rows = rows.count;
+  cast_computed_rows(call, &Backend::cast_gathered, rows, like, request);
+}
+
 void cast_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
                          const GatedGradientRequest& request) {
   if (gradient.shape.elements() == 0) {
@@ -82,16 +96,24 @@ void cast_gated_gradient(Call& call, const GatedProduct& product, const View& gr
     return cast(call, gradient, request.product);
   }
   const Call::Scope scope(call);
-  const GatedGradientJob job{product,
-                             gradient,
-                             take_outputs(call, request.gate_gradient, gradient),
-                             take_outputs(call, request.up_gradient, gradient),
-                             take_outputs(call, request.product, gradient),
-                             call.take_counter_reset()};
-  call.run(&Backend::cast_gated_gradient, job);
-  finish(call, request.gate_gradient, job.gate_gradient, gradient.shape);
-  finish(call, request.up_gradient, job.up_gradient, gradient.shape);
-  finish(call, request.product, job.product, gradient.shape);
+  const std::array results{ComputedTiles(call, request.gate_gradient, gradient),
+                           ComputedTiles(call, request.up_gradient, gradient),
+                           ComputedTiles(call, request.product, gradient)};
+  View weight_shares;
+  if (request.weight_gradient) {
+    weight_shares =
+        call.take_floats({1, ceil_div(gradient.shape.columns, kTileLength), gradient.shape.rows});
+    // For the choices of experts that don't exist.
+    call.run(&Backend::fill, weight_shares, 0.0F);
+  }
+  call.run(&Backend::cast_gated_gradient,
+           GatedGradientJob{product, gradient, results[0].outputs(), results[1].outputs(),
+                            results[2].outputs(), call.take_counter_reset(), request.groups,
+                            static_cast<float*>(weight_shares.data), request.choice_of_row});
+  for (const ComputedTiles& result : results) result.finish();
+  if (request.weight_gradient) {
+    call.run(&Backend::sum_rows, weight_shares, *request.weight_gradient, Groups{});
+  }
 }
 
 void find_norm_gradient(Call& call, const RmsNorm& norm, const View& gradient,
@@ -109,7 +131,7 @@ void find_norm_gradient(Call& call, const RmsNorm& norm, const View& gradient,
       .shares = shares,
       .plan = plan_norm_gradient(shape.columns)};
   if (shape.rows > 0) call.run(&Backend::find_norm_gradient, job);
-  if (weight_gradient) call.run(&Backend::sum_rows, job.weight_shares, *weight_gradient);
+  if (weight_gradient) call.run(&Backend::sum_rows, job.weight_shares, *weight_gradient, Groups{});
 }
 
 }  // namespace octavo

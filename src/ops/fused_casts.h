@@ -13,11 +13,16 @@ namespace octavo {
 
 void cast(Call& call, const RmsNorm& norm, const CastRequest& request);
 void cast(Call& call, const GatedProduct& product, const CastRequest& request);
+void cast(Call& call, const GatheredRows& rows, const CastRequest& request);
 
 struct GatedGradientRequest {
   CastRequest gate_gradient;
   CastRequest up_gradient;
   CastRequest product;
+  Groups groups = {};  ///< those of all three
+  /// Of the row weights: one row, in the order of the choices.
+  std::optional<View> weight_gradient = {};
+  const int* choice_of_row = nullptr;
 };
 
 /// `gradient` is the product's.

@@ -42,25 +42,35 @@ bool varies_along_k(const ScaleMap& scales) { return scales.column_shift != 0; }
 View laid_out_for_gemm(Call& call, const View& codes) {
   if (codes.shape.elements() == 0 || has_aligned_rows(codes)) return codes;
   const View copy = call.take_codes(codes.dtype, codes.shape);
-  if (!is_row_major(codes) && is_row_major(codes.transposed())) {
-    call.run(&Backend::copy_codes, codes.transposed(), copy.transposed());
+  if (reads_better_transposed(codes)) {
+    call.run(&Backend::copy_codes, codes.transposed(), copy.transposed(), Groups{});
   } else {
-    call.run(&Backend::copy_codes, codes, copy);
+    call.run(&Backend::copy_codes, codes, copy, Groups{});
   }
   return copy;
 }
 
+View transposed_and_padded(Call& call, const View& codes, const Groups& groups) {
+  const View copy =
+      call.take_codes(codes.dtype, {1, codes.shape.columns, groups.padded(codes.shape).rows});
+  if (codes.shape.elements() > 0) call.run(&Backend::copy_codes, codes, copy.transposed(), groups);
+  return copy;
+}
+
 void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
-              const MatmulOptions& options, Store store) {
+              const MatmulOptions& options, Store store, const GroupedAxis& axis) {
   if (out.shape.elements() == 0) return;
   const Call::Scope scope(call);
   Operand left = a;
   GemmJob job;
   job.out = out;
   job.adds_to_out = store == Store::add;
-  if (b.codes.shape.batches == 1) merge_batches(left, job.out);
-  const std::int64_t k = a.codes.shape.columns;
-  check_sizes(call.check(), job.out.shape, k);
+  job.groups = axis.groups;
+  job.ragged = axis.groups ? axis.ragged : Ragged::none;
+  if (b.codes.shape.batches == 1 && !axis.groups) merge_batches(left, job.out);
+  check_sizes(call.check(),
+              has_ragged_rows(job.ragged) ? job.groups.padded(out.shape) : job.out.shape,
+              a.codes.shape.columns);
 
   job.a = laid_out_for_gemm(call, left.codes);
   job.b = laid_out_for_gemm(call, b.codes);
@@ -73,12 +83,12 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
     job.accumulation = Accumulation::fast;
   }
 
-  job.plan = plan_gemm(job.out.shape, k, call.processors());
+  job.plan = plan_gemm(job, call.processors());
   if (job.plan.splits > 1) {
     job.partial_sums = call.take_floats(
         {job.plan.splits, job.out.shape.rows, round_up(out.shape.columns, kPartialSumColumns)});
   }
-  if (std::cmp_greater(DenseTileOrder(job.out.shape, k, job.plan).tickets(), job.plan.clusters)) {
+  if (job.groups || std::cmp_greater(TileOrder(job).tickets(), job.plan.clusters)) {
     job.tile_counter = call.take_tile_counter();
   }
   call.run(&Backend::multiply, job);

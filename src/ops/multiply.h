@@ -19,10 +19,20 @@ struct Operand {
 /// Tensor cores take FP8 with K contiguous only, and TMA takes aligned rows only.
 View laid_out_for_gemm(Call& call, const View& codes);
 
+/// The same for the transpose of a matrix whose rows are grouped, which is padded on the way.
+View transposed_and_padded(Call& call, const View& codes, const Groups& groups);
+
 enum class Store : std::uint8_t { overwrite, add };
+
+/// Without groups, a product is dense.
+struct GroupedAxis {
+  Ragged ragged = Ragged::none;
+  Groups groups;
+};
 
 /// out = a bᵀ + bias. Only the sizes that the kernels can address are checked here.
 void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
-              const MatmulOptions& options = {}, Store store = Store::overwrite);
+              const MatmulOptions& options = {}, Store store = Store::overwrite,
+              const GroupedAxis& axis = {});
 
 }  // namespace octavo

@@ -34,6 +34,13 @@ enum class Ragged : std::uint8_t {
   k,
 };
 
+constexpr bool has_ragged_rows(Ragged ragged) {
+  return ragged == Ragged::rows || ragged == Ragged::padded_rows;
+}
+
+/// Promotion takes a second set of sums. The widest tile has registers for only half of that.
+constexpr int pieces_of_tile(int tile_columns) { return tile_columns == 256 ? 2 : 1; }
+
 /// How the GPU divides a product.
 struct GemmPlan {
   int tile_columns = 0;  ///< 64, 128, 192 or 256

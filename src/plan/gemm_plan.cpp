@@ -26,7 +26,7 @@ constexpr double kPartialSumsPerClock = 240;
 // A wave of the widest tiles is then about square, which needs the fewest operand rows.
 constexpr int kBandColumns = 2048;
 
-/// As DenseTileOrder counts them, but for any size that the cost model is asked about.
+/// As TileOrder counts them, but for any size that the cost model is asked about.
 std::int64_t tickets(Shape out, const GemmPlan& plan) {
   return out.batches * plan.splits *
          ceil_div(out.rows, std::int64_t{kGemmTileRows} * plan.cluster_size) *
@@ -48,7 +48,7 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
   const double bytes_per_clock =
       std::min(kL2BytesPerClockEach, kL2BytesPerClock / (plan.clusters * plan.cluster_size));
   const double tensor_clocks = kStepClocksPerColumn * columns;
-  const double pieces = plan.tile_columns == 256 ? 2 : 1;
+  const double pieces = pieces_of_tile(plan.tile_columns);
   const double step =
       std::max({tensor_clocks * kPromotionSlowdown, tensor_clocks / 2 + pieces * kTurnaroundClocks,
                 step_bytes / bytes_per_clock});
@@ -64,26 +64,40 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
          static_cast<double>(out.elements()) * plan.splits / kPartialSumsPerClock;
 }
 
-GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors) {
+GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, Ragged ragged) {
   GemmPlan best;
   double best_clocks = std::numeric_limits<double>::infinity();
+  const auto consider = [&](GemmPlan plan, std::int64_t clusters) {
+    // How many tiles ragged rows have isn't known here.
+    if (!has_ragged_rows(ragged)) clusters = std::min(tickets(out, plan), clusters);
+    plan.clusters = static_cast<int>(clusters);
+    const double clocks = predict_gemm_clocks(out, k, plan);
+    if (clocks >= best_clocks) return;
+    best = plan;
+    best_clocks = clocks;
+  };
+  // A cluster would round each group up to two tiles.
+  const bool may_cluster = out.rows > kGemmTileRows && !has_ragged_rows(ragged);
   for (const int tile_columns : {256, 192, 128, 64}) {
-    for (const int cluster_size : {2, 1}) {
+    for (int cluster_size = may_cluster ? 2 : 1; cluster_size > 0; --cluster_size) {
       const std::int64_t clusters = multiprocessors / cluster_size;
-      if (clusters == 0 || out.rows <= kGemmTileRows * (cluster_size - 1)) continue;
+      if (clusters == 0) continue;
       GemmPlan plan{tile_columns, cluster_size, kBandColumns / tile_columns};
-      for (const int splits : {1, most_splits(out, k, clusters / tickets(out, plan))}) {
-        plan.splits = splits;
-        plan.clusters = static_cast<int>(std::min(tickets(out, plan), clusters));
-        const double clocks = predict_gemm_clocks(out, k, plan);
-        if (clocks < best_clocks) {
-          best = plan;
-          best_clocks = clocks;
-        }
-      }
+      consider(plan, clusters);
+      plan.splits = most_splits(out, k, clusters / tickets(out, plan));
+      if (plan.splits > 1 && ragged == Ragged::none) consider(plan, clusters);
     }
   }
   return best;
+}
+
+GemmPlan plan_gemm(const GemmJob& job, int multiprocessors) {
+  Shape out = job.out.shape;
+  std::int64_t k = job.a.shape.columns;
+  const std::int64_t groups = job.groups.count;
+  if (has_ragged_rows(job.ragged)) out = {groups, ceil_div(out.rows, groups), out.columns};
+  if (job.ragged == Ragged::k) k = k / groups - kGemmStepLength;
+  return plan_gemm(out, k, multiprocessors, job.ragged);
 }
 
 }  // namespace octavo

@@ -7,7 +7,10 @@
 namespace octavo {
 
 /// The plan with the least predicted time for an output that isn't empty.
-GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors);
+GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, Ragged ragged = Ragged::none);
+
+/// The same for a job. Its groups are taken for a stack of equal matrices.
+GemmPlan plan_gemm(const GemmJob& job, int multiprocessors);
 
 /// The multiprocessor clocks from the first load to the last store.
 double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan);

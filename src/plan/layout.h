@@ -28,6 +28,11 @@ constexpr bool is_row_major(const View& view) {
   return view.shape.columns <= 1 || view.strides.column == 1;
 }
 
+/// Whether only the transpose has contiguous rows.
+constexpr bool reads_better_transposed(const View& view) {
+  return !is_row_major(view) && is_row_major(view.transposed());
+}
+
 /// Whether every row is contiguous and starts at a multiple of `bytes`.
 inline bool has_aligned_rows(const View& view, int bytes = kRowAlignmentBytes) {
   const auto keeps_alignment = [&](std::int64_t length, std::int64_t stride) {

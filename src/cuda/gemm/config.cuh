@@ -53,8 +53,7 @@ struct Config {
   static constexpr int kStages =
       (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) / (kABytes + kBBytes);
 
-  /// Promotion takes a second set of sums. The widest tile has registers for only half of that.
-  static constexpr int kPieces = TileColumns == 256 ? 2 : 1;
+  static constexpr int kPieces = pieces_of_tile(TileColumns);
   static constexpr int kPieceColumns = TileColumns / kPieces;
   /// So many neighbouring columns lie in one block of b's scales, wherever the tile starts.
   static constexpr int kScaleColumns = std::gcd(TileColumns, kTileLength);
@@ -64,24 +63,16 @@ struct Config {
   using Totals = float[TileColumns / 2];
 };
 
-/// A block's share of the output, and how many steps along K it takes.
-struct alignas(16) Tile {
-  TileOrigin origin;
-  int steps;
-
-  static constexpr Tile none() { return {{}, -1}; }
-  constexpr bool exists() const { return steps >= 0; }
-};
-
 struct Parameters {
   CUtensorMap a_map;
   CUtensorMap b_map;
   CUtensorMap out_map;
-  GemmJob job;  ///< with a split K, its `out` is the partial sums
-  DenseTileOrder order;
+  GemmJob job;  ///< its `out` is the order's destination, turned to be row-major
+  TileOrder order;
   int a_box_rows;
   bool has_terms;  ///< a row scale, a column scale or a bias
   bool stores_by_tma;
+  bool transposes;  ///< `out` was turned, so a tile leaves in square boxes, each transposed
 };
 
 /// A consumer warp's scales for one step. With one copy of the columns' for all warps, ptxas would

@@ -13,16 +13,14 @@ class Courier {
       : parameters_(parameters), job_(parameters.job), shared_(shared) {}
 
   __device__ void run() {
-    const int slice_columns = kSwizzleRowBytes / element_bytes(job_.out.dtype);
     for_each_tile(shared_, [&](const Tile& tile) {
-      if (parameters_.has_terms) fetch_terms(parameters_.order.operands(tile.origin));
-      const auto [batch, row, column] = tile.origin;
+      if (parameters_.has_terms) fetch_terms(tile);
 #pragma unroll 1
-      for (int sent = 0; sent < Config::kTileColumns; sent += kSlices * slice_columns) {
+      for (int sent = 0; sent < Config::kTileColumns; sent += kSlices * slice_columns()) {
         collect_slices();
 #pragma unroll 1
         for (int i = 0; i < kSlices; ++i) {
-          send(shared_.slices[i], {column + sent + i * slice_columns, row, batch});
+          send_slice(shared_.slices[i], tile, tile.column + sent + i * slice_columns());
         }
       }
     });
@@ -32,27 +30,29 @@ class Courier {
  private:
   static constexpr int kSlices = Config::kOutputSlices;
 
-  __device__ void fetch_terms(OperandOrigin tile) {
-    const auto [batch, row, column, step] = tile;
+  __device__ int slice_columns() const { return kSwizzleRowBytes / element_bytes(job_.out.dtype); }
+
+  __device__ void fetch_terms(const Tile& tile) {
+    const bool is_blank = tile.b_batch == Tile::kBlank;
 #pragma unroll 1
     for (int i = ptx::lane(); i < kGemmTileRows; i += kWarpThreads) {
-      ptx::copy_async(&shared_.row_scales[paired_row(i)],
-                      scale_of(job_.row_scale, job_.a, batch, row + i));
+      const float* const scale = scale_of(job_.row_scale, job_.a, tile.a_batch, tile.a_row + i);
+      ptx::copy_async(&shared_.row_scales[paired_row(i)], is_blank ? &kUnitScale : scale);
     }
 #pragma unroll 1
     for (int i = ptx::lane(); i < Config::kTileColumns; i += kWarpThreads) {
-      ptx::copy_async(&shared_.column_terms[i].scale,
-                      scale_of(job_.column_scale, job_.b, batch, column + i));
+      const float* const scale = scale_of(job_.column_scale, job_.b, tile.b_batch, tile.column + i);
+      ptx::copy_async(&shared_.column_terms[i].scale, is_blank ? &kUnitScale : scale);
     }
-    // Only the first split of K adds the bias.
-    const int columns = step == 0 ? static_cast<int>(job_.bias.shape.columns) : 0;
+    const bool has_bias = tile.first_step == 0 && !is_blank;
+    const int columns = has_bias ? static_cast<int>(job_.bias.shape.columns) : 0;
     visit_float(job_.bias.dtype, [&]<typename Bias>(Bias) {
       constexpr int kColumnsPerLane = Config::kTileColumns / kWarpThreads;
       Bias biases[kColumnsPerLane] = {};
 #pragma unroll
       for (int i = 0; i < kColumnsPerLane; ++i) {
         const int own = tile.column + i * kWarpThreads + ptx::lane();
-        if (own < columns) biases[i] = *job_.bias.template at<const Bias>(0, 0, own);
+        if (own < columns) biases[i] = *job_.bias.template at<const Bias>(tile.b_batch, 0, own);
       }
 #pragma unroll
       for (int i = 0; i < kColumnsPerLane; ++i) {
@@ -77,14 +77,25 @@ class Courier {
     ptx::fence_for_tma();
   }
 
-  __device__ void send(const std::uint8_t* slice, ptx::BoxOrigin at) const {
+  __device__ void send_slice(const std::uint8_t* slice, const Tile& tile, int column) const {
+    const int box_rows = parameters_.transposes ? slice_columns() : kGemmTileRows;
+#pragma unroll 1
+    for (int row = 0; row < kGemmTileRows; row += box_rows) {
+      ptx::BoxOrigin at{column, tile.out_row + row, tile.out_batch};
+      if (parameters_.transposes) at = {at.row, at.column, at.batch};
+      send(slice + row * kSwizzleRowBytes, at, box_rows);
+    }
+  }
+
+  __device__ void send(const std::uint8_t* box, ptx::BoxOrigin at, int box_rows) const {
     if (!parameters_.stores_by_tma) {
-      visit_float(job_.out.dtype, [&]<typename Out>(Out) { send_unaligned<Out>(slice, at); });
+      visit_float(job_.out.dtype,
+                  [&]<typename Out>(Out) { send_unaligned<Out>(box, at, box_rows); });
     } else if (ptx::elect_one()) {
       if (job_.adds_to_out) {
-        ptx::add_box(parameters_.out_map, at, slice);
+        ptx::add_box(parameters_.out_map, at, box);
       } else {
-        ptx::store_box(parameters_.out_map, at, slice);
+        ptx::store_box(parameters_.out_map, at, box);
       }
       ptx::commit_stores();
     }
@@ -92,16 +103,16 @@ class Courier {
 
   /// For rows that TMA can't address. Lanes write neighbouring elements, so the stores coalesce.
   template <typename Out>
-  __device__ void send_unaligned(const std::uint8_t* slice, ptx::BoxOrigin at) const {
+  __device__ void send_unaligned(const std::uint8_t* box, ptx::BoxOrigin at, int box_rows) const {
     const View& out = job_.out;
-    const int rows = min(int{kGemmTileRows}, static_cast<int>(out.shape.rows) - at.row);
+    const int rows = min(box_rows, static_cast<int>(out.shape.rows) - at.row);
     const int columns =
         min(kSwizzleRowBytes / int{sizeof(Out)}, static_cast<int>(out.shape.columns) - at.column);
 #pragma unroll 1
     for (int column = ptx::lane(); column < columns; column += kWarpThreads) {
       Out* to = out.at<Out>(at.batch, at.row, 0) + at.column + column;
       const auto value = [&](int row) {
-        return *reinterpret_cast<const Out*>(slice + swizzled_offset(row, column * sizeof(Out)));
+        return *reinterpret_cast<const Out*>(box + swizzled_offset(row, column * sizeof(Out)));
       };
       if (job_.adds_to_out) {
 #pragma unroll 1

@@ -58,8 +58,12 @@ class Epilogue {
       if (column > 0) shared_.output_ring.wait_until_full(at_);
 #pragma unroll
       for (int i = 0; i < kSlices; ++i) {
-        stage<Out>(&shared_.slices[i][warp_row_ * kSwizzleRowBytes],
-                   &totals[(column + i * kSliceColumns) / 2]);
+        const float* const values = &totals[(column + i * kSliceColumns) / 2];
+        if (parameters_.transposes) {
+          stage_transposed<Out>(shared_.slices[i], values);
+        } else {
+          stage<Out>(&shared_.slices[i][warp_row_ * kSwizzleRowBytes], values);
+        }
       }
       shared_.output_ring.release(at_);
       at_.advance();
@@ -79,11 +83,40 @@ class Epilogue {
         *reinterpret_cast<float2*>(upper) = {v[0] + 0.0F, v[1] + 0.0F};
         *reinterpret_cast<float2*>(upper + 8 * kSwizzleRowBytes) = {v[2] + 0.0F, v[3] + 0.0F};
       } else {
-        ptx::store_matrices(rows + swizzled_offset(lane % 16, byte + lane / 16 * 16),
-                            {ptx::pack_pair<Out>(v[0], v[1]), ptx::pack_pair<Out>(v[2], v[3]),
-                             ptx::pack_pair<Out>(v[4], v[5]), ptx::pack_pair<Out>(v[6], v[7])});
+        ptx::store_matrices(rows + swizzled_offset(lane % 16, byte + lane / 16 * 16), pack<Out>(v));
       }
     }
+  }
+
+  /// The slice is then a stack of square boxes, and the warp's rows are columns in one of them.
+  template <typename Out>
+  __device__ void stage_transposed(std::uint8_t* slice, const float* values) const {
+    constexpr int kSide = kSwizzleRowBytes / sizeof(Out);
+    const int lane = ptx::lane();
+    std::uint8_t* const box = slice + warp_row_ / kSide * kSide * kSwizzleRowBytes;
+    const auto place = [&](int row, int column) {
+      return box + swizzled_offset(column, (warp_row_ % kSide + row) * sizeof(Out));
+    };
+    if constexpr (std::is_same_v<Out, float>) {
+#pragma unroll
+      for (int i = 0; i < kSide / 2; ++i) {
+        std::uint8_t* const first = place(lane / 4 + i / 2 % 2 * 8, lane % 4 * 2 + i % 2);
+        *reinterpret_cast<float*>(first + i / kGroupSums * kSwizzleAlignment) = values[i];
+      }
+    } else {
+      std::uint8_t* const first = place(lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
+#pragma unroll
+      for (int column = 0; column < kSide; column += 2 * kGroupColumns) {
+        ptx::store_matrices_transposed(first + column * kSwizzleRowBytes,
+                                       pack<Out>(values + column / 2));
+      }
+    }
+  }
+
+  template <typename Out>
+  __device__ static uint4 pack(const float* v) {
+    return {ptx::pack_pair<Out>(v[0], v[1]), ptx::pack_pair<Out>(v[2], v[3]),
+            ptx::pack_pair<Out>(v[4], v[5]), ptx::pack_pair<Out>(v[6], v[7])};
   }
 
   const Parameters& parameters_;

@@ -15,20 +15,18 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
   typename decltype(shared.stage_ring)::Position at;
 
   for_each_tile(shared, [&](const Tile& tile) {
-    const auto [batch, row, column, first_step] = parameters.order.operands(tile.origin);
-    const int b_batch = parameters.job.b.shape.batches > 1 ? batch : 0;
     for (int step = 0; step < tile.steps; ++step, at.advance()) {
       shared.stage_ring.wait_until_empty(at);
       if (!ptx::elect_one()) continue;
-      const int k = (first_step + step) * kGemmStepLength;
+      const int k = (tile.first_step + step) * kGemmStepLength;
       ptx::Barrier& full = shared.stage_ring.full[at.slot];
       full.arrive_expecting(parameters.a_box_rows * kGemmStepLength + Config::kBBytes);
-      ptx::load_box(shared.a[at.slot], parameters.a_map, {k, row, batch}, full);
+      ptx::load_box(shared.a[at.slot], parameters.a_map, {k, tile.a_row, tile.a_batch}, full);
       if (shares_b) {
         ptx::multicast_box(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
-                           {k, column + first_b_row, b_batch}, full, kBothBlocks);
+                           {k, tile.column + first_b_row, tile.b_batch}, full, kBothBlocks);
       } else {
-        ptx::load_box(shared.b[at.slot], parameters.b_map, {k, column, b_batch}, full);
+        ptx::load_box(shared.b[at.slot], parameters.b_map, {k, tile.column, tile.b_batch}, full);
       }
     }
   });
@@ -55,16 +53,15 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
   typename decltype(shared.scale_ring)::Position at;
 
   for_each_tile(shared, [&](const Tile& tile) {
-    const auto [batch, row, column, first_step] = parameters.order.operands(tile.origin);
     const float* row_scales[kRowsPerLane];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      row_scales[i] =
-          scale_of(job.a_step_scale, job.a, batch, row + i * kWarpThreads + lane, first_step);
+      row_scales[i] = scale_of(job.a_step_scale, job.a, tile.a_batch,
+                               tile.a_row + i * kWarpThreads + lane, tile.first_step);
     }
     const float* column_scale =
-        scale_of(job.b_step_scale, job.b, batch,
-                 column + lane % kLanesPerWarp * Config::kScaleColumns, first_step);
+        scale_of(job.b_step_scale, job.b, tile.b_batch,
+                 tile.column + lane % kLanesPerWarp * Config::kScaleColumns, tile.first_step);
 
 #pragma unroll 1
     for (int left = tile.steps; left > 0; left -= kScaleSteps, at.advance()) {

@@ -47,40 +47,42 @@ bool can_store_by_tma(const View& out) {
          out.shape.columns * element_bytes(out.dtype) % kRowAlignmentBytes == 0;
 }
 
-void launch_tiles(const GemmJob& job, const DenseTileOrder& order, cudaStream_t stream) {
-  const GemmPlan& plan = job.plan;
+gemm::Parameters parameters_for(const GemmJob& job) {
   gemm::Parameters parameters{};
   parameters.job = job;
-  parameters.order = order;
+  parameters.order = TileOrder(job);
+  View& out = parameters.job.out = TileOrder::destination(job);
+  parameters.transposes = reads_better_transposed(out);
+  if (parameters.transposes) out = out.transposed();
+  if (job.plan.splits > 1) parameters.job.adds_to_out = false;
+  if (job.bias.shape.batches == 1) parameters.job.bias.strides.batch = 0;
   // TMA is slow to fill rows with zeros. Left as they are, they give results that nobody stores.
   parameters.a_box_rows = static_cast<int>(std::min<std::int64_t>(job.a.shape.rows, kGemmTileRows));
   parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr;
-  parameters.stores_by_tma = can_store_by_tma(job.out);
+  parameters.stores_by_tma = can_store_by_tma(out);
   if (job.a.shape.columns > 0) {
     parameters.a_map = make_tensor_map(job.a, parameters.a_box_rows);
-    parameters.b_map = make_tensor_map(job.b, plan.tile_columns / plan.cluster_size);
+    parameters.b_map = make_tensor_map(job.b, job.plan.tile_columns / job.plan.cluster_size);
   }
-  if (parameters.stores_by_tma) parameters.out_map = make_tensor_map(job.out, kGemmTileRows);
+  if (parameters.stores_by_tma) {
+    parameters.out_map = make_tensor_map(
+        out, parameters.transposes ? kSwizzleRowBytes / element_bytes(out.dtype) : kGemmTileRows);
+  }
+  return parameters;
+}
 
+}  // namespace
+
+void multiply(const GemmJob& job, cudaStream_t stream) {
+  const GemmPlan& plan = job.plan;
   const Instance instance = instance_for(job);
   launch(instance.kernel,
          {.blocks = std::int64_t{plan.clusters} * plan.cluster_size,
           .threads = gemm::kThreads,
           .shared_bytes = instance.shared_bytes,
           .cluster_size = plan.cluster_size},
-         stream, parameters);
-}
-
-}  // namespace
-
-void multiply(const GemmJob& job, cudaStream_t stream) {
-  const DenseTileOrder order(job.out.shape, job.a.shape.columns, job.plan);
-  if (job.plan.splits == 1) return launch_tiles(job, order, stream);
-  GemmJob in_parts = job;
-  in_parts.out = job.partial_sums;
-  in_parts.adds_to_out = false;
-  launch_tiles(in_parts, order, stream);
-  sum_splits(job, stream);
+         stream, parameters_for(job));
+  if (plan.splits > 1) sum_splits(job, stream);
 }
 
 }  // namespace octavo::cuda

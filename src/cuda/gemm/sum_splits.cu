@@ -23,7 +23,7 @@ template <typename Out>
 __global__ void sum_splits_kernel(const __grid_constant__ Parameters parameters) {
   const std::uint32_t piece = blockIdx.x * kThreads + threadIdx.x;
   const std::uint32_t column = parameters.row_pieces.remainder(piece) * kPartialSumColumns;
-  Out* const to = parameters.out.at<Out>(0, parameters.row_pieces.quotient(piece), 0) + column;
+  Out* const to = parameters.out.at<Out>(0, parameters.row_pieces.quotient(piece), column);
   wait_for_earlier_kernels();
   if (piece >= parameters.split_pieces) return;
 
@@ -41,7 +41,8 @@ __global__ void sum_splits_kernel(const __grid_constant__ Parameters parameters)
   for (int i = 0; i < kPartialSumColumns; ++i) {
     if (column + i >= parameters.out.shape.columns) return;
     const Out sum = from_float<Out>(sums[i]);
-    to[i] = parameters.adds_to_out ? from_float<Out>(to_float(to[i]) + to_float(sum)) : sum;
+    Out& out = to[i * parameters.out.strides.column];
+    out = parameters.adds_to_out ? from_float<Out>(to_float(out) + to_float(sum)) : sum;
   }
 }
 

@@ -11,27 +11,21 @@ template <typename Config>
 __device__ void hand_out_tiles(const Parameters& parameters, SharedMemory<Config>& shared) {
   if (ptx::rank_in_cluster() != 0 || !ptx::elect_one()) return;
   std::uint32_t* const counter = parameters.job.tile_counter;
-  const std::uint32_t tickets = parameters.order.tickets();
   std::uint32_t own_ticket = ptx::cluster_index();
 
   for (typename decltype(shared.tile_ring)::Position at;; at.advance()) {
     shared.tile_ring.wait_until_empty(at);
     const std::uint32_t ticket = counter != nullptr ? atomicAdd(counter, 1) : own_ticket;
-    own_ticket = tickets;
-    const auto tile_for = [&](std::uint32_t rank) {
-      if (ticket >= tickets) return Tile::none();
-      const TileOrigin origin = parameters.order.origin(ticket, rank);
-      return Tile{origin, parameters.order.steps(origin)};
-    };
+    own_ticket = parameters.order.tickets();
+    const Tile tile = parameters.order.tile(ticket);
 
     ptx::Barrier& full = shared.tile_ring.full[at.slot];
     if (parameters.job.plan.cluster_size > 1) {
-      const auto [origin, steps] = tile_for(1);
-      full.send_to(1, &shared.tiles[at.slot], {origin.batch, origin.row, origin.column, steps});
+      full.send_to(1, shared.tiles[at.slot], TileOrder::below(tile));
     }
-    shared.tiles[at.slot] = tile_for(0);
+    shared.tiles[at.slot] = tile;
     full.arrive();
-    if (ticket >= tickets) return;
+    if (!tile.exists()) return;
   }
 }
 
@@ -42,10 +36,7 @@ __device__ void for_each_tile(SharedMemory<Config>& shared, const Work& work) {
   for (typename decltype(shared.tile_ring)::Position at;; at.advance()) {
     shared.tile_ring.wait_until_full(at);
     const bool is_reader = ptx::lane() == 0;
-    const auto [origin, steps] = is_reader ? shared.tiles[at.slot] : Tile{};
-    const Tile tile{
-        {ptx::uniform(origin.batch), ptx::uniform(origin.row), ptx::uniform(origin.column)},
-        ptx::uniform(steps)};
+    const Tile tile = ptx::uniform(is_reader ? shared.tiles[at.slot] : Tile{});
     if (!tile.exists()) return;
     work(tile);
     if (is_reader) shared.tile_ring.release_to(at, 0);

@@ -31,16 +31,27 @@ class Barrier {
                  : "memory");
   }
 
-  /// Writes 16 bytes to `slot` in block `rank`, and makes that one arrival at its barrier.
-  __device__ void send_to(std::uint32_t rank, void* slot, int4 message) {
+  /// Writes pieces of 16 bytes to `slot` in block `rank`, and makes that one arrival at its
+  /// barrier.
+  template <typename Message>
+    requires(alignof(Message) == sizeof(int4))
+  __device__ void send_to(std::uint32_t rank, Message& slot, const Message& message) {
+    int4 pieces[sizeof(Message) / sizeof(int4)];
+    memcpy(pieces, &message, sizeof(message));
     const std::uint32_t barrier = peer_address(this, rank);
-    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 16;" ::"r"(barrier)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+                 "n"(sizeof(Message))
                  : "memory");
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
-        "[%5];" ::"r"(peer_address(slot, rank)),
-        "r"(message.x), "r"(message.y), "r"(message.z), "r"(message.w), "r"(barrier)
-        : "memory");
+    std::uint32_t to = peer_address(&slot, rank);
+#pragma unroll
+    for (const int4& piece : pieces) {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], "
+          "{%1, %2, %3, %4}, [%5];" ::"r"(to),
+          "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w), "r"(barrier)
+          : "memory");
+      to += sizeof(piece);
+    }
   }
 
   /// Writes a word to `slot` in block `rank`, whose barrier expects its 4 bytes.

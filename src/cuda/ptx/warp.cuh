@@ -14,8 +14,16 @@ namespace ptx {
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
-/// The shuffle proves to the compiler that the value can live in a uniform register.
-__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+/// Lane 0's. The shuffles prove to the compiler that the value can live in uniform registers.
+template <typename Words>
+__device__ inline Words uniform(Words value) {
+  int words[sizeof(Words) / sizeof(int)];
+  memcpy(words, &value, sizeof(value));
+#pragma unroll
+  for (int& word : words) word = __shfl_sync(kWholeWarp, word, 0);
+  memcpy(&value, words, sizeof(value));
+  return value;
+}
 
 /// True in one lane, and always the same one.
 __device__ inline bool elect_one() {
@@ -43,6 +51,14 @@ __device__ inline void store_matrices(void* row, uint4 words) {
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
       "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
       : "memory");
+}
+
+/// The same, but each matrix is transposed on its way.
+__device__ inline void store_matrices_transposed(void* row, uint4 words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 }  // namespace ptx

@@ -1,4 +1,5 @@
-// The row cast with a normalization or a gated product before it, all in the same registers.
+// The row cast with a normalization, a gated product or a gather before it, all in the same
+// registers.
 #include "cuda/jobs.h"
 #include "cuda/quantize/counter_reset.cuh"
 #include "cuda/quantize/regular_row.cuh"
@@ -33,7 +34,7 @@ struct Normalized {
     if (row.leads()) norm.inverse_rms[row.index()] = inverse_rms;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks<In>; ++chunk) {
-      const Chunk<In> weight = row.at_top().template load_chunk<In>(norm.weight, chunk);
+      const Chunk<In> weight = row.at(0).template load_chunk<In>(norm.weight, chunk);
       x[chunk] = Chunk<In>::from(
           [&](int i) { return x[chunk][i] * inverse_rms * (norm.weight_offset + weight[i]); });
     }
@@ -48,12 +49,23 @@ struct Gated {
   __device__ static auto compute(const GatedProduct& product, const Row<In>& row) {
     auto gate = row.template load<In>(product.gate);
     auto up = row.template load<In>(product.up);
+    const bool is_weighted = product.row_weights != nullptr && row.exists();
+    const float weight = is_weighted ? product.row_weights[row.index()] : 1.0F;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks<In>; ++chunk) {
       gate[chunk] = Chunk<In>::from(
-          [&](int i) { return activate<Kind>(gate[chunk][i]).value * up[chunk][i]; });
+          [&](int i) { return activate<Kind>(gate[chunk][i]).value * up[chunk][i] * weight; });
     }
     return gate;
+  }
+};
+
+template <typename In>
+struct Gathered {
+  using Source = GatheredRows;
+
+  __device__ static auto compute(const GatheredRows& rows, const Row<In>& row) {
+    return row.at(row.exists() ? rows.source_rows[row.index()] : 0).template load<In>(rows.x);
   }
 };
 
@@ -108,6 +120,12 @@ void cast_gated(const FusedRowJob<GatedProduct>& job, cudaStream_t stream) {
       launch_rows<In, Gated<In, Kind>>(job, job.source.gate.shape, stream);
     });
   });
+}
+
+void cast_gathered(const FusedRowJob<GatheredRows>& job, cudaStream_t stream) {
+  const Shape shape{1, job.source.count, job.source.x.shape.columns};
+  visit_float(job.source.x.dtype,
+              [&]<typename In>(In) { launch_rows<In, Gathered<In>>(job, shape, stream); });
 }
 
 }  // namespace octavo::cuda

@@ -11,8 +11,9 @@ struct Parameters {
   TiledView x;
   TileForms forms;
   CounterReset reset;
-  CastOrder order;
+  TileWalk walk;
   std::uint32_t* strip_counters;
+  const int* source_rows;
 };
 
 /// One form without a fold, which leaves registers for a fourth block on the multiprocessor.
@@ -23,58 +24,67 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 4 : 2)
   __shared__ TileStaging staging;
   const FormOutput& output = ByRows ? parameters.forms.by_rows : parameters.forms.by_columns;
   const CastForm& form = output.form;
-  const Element tile = parameters.order.origin(blockIdx.x);
+  const TilePlace place = parameters.walk.own<false>();
+  const Element tile = place.written;
   const bool has_line = threadIdx.x < kTileLength;
 
   wait_for_earlier_kernels();
   Patch<In> x = Patch<In>::load(parameters.x, tile);
   reset_counters(parameters.reset);
   if (parameters.strip_counters != nullptr) {
-    const StripMeeting meeting{parameters.strip_counters, parameters.order};
+    const StripMeeting meeting{parameters.strip_counters, parameters.walk.order()};
     meeting.find_amax<ByRows>(x, parameters.x.view, tile, form, shared.amax);
   } else if (form.source == ScaleSource::local) {
     measure<ByRows, false>(x, output, shared);
     __syncthreads();
   }
-  if (has_line) find_multiplier(form, ByRows, tile, static_cast<int>(threadIdx.x), shared);
+  if (has_line) find_multiplier(form, ByRows, place, static_cast<int>(threadIdx.x), shared);
   __syncthreads();
   convert_and_write<ByRows, false, Out>(x, output, tile, shared, staging);
 }
 
 /// Three blocks on a multiprocessor keep memory busy while one of them computes.
-template <typename In, Fp8 Out>
+template <typename In, Fp8 Out, bool Grouped>
 __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
     cast_gradient_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ TileFormsMemory shared;
-  const Element tile = parameters.order.origin(blockIdx.x);
+  const int* const source_rows = Grouped ? parameters.source_rows : nullptr;
 
   wait_for_earlier_kernels();
-  Patch<In> x = Patch<In>::load(parameters.x, tile);
-  Patch<In>::prefetch(parameters.x, parameters.order);
+  const TilePlace tile = parameters.walk.own<Grouped>();
+  const TilePlace later = parameters.walk.ahead<Grouped>();
   reset_counters(parameters.reset);
-  parameters.forms.make<Out>(x, parameters.x.view.shape, tile, shared);
+  if (Grouped && !tile.exists()) return;
+  const TiledView input = tile.clip(parameters.x);
+  Patch<In> x = source_rows != nullptr ? Patch<In>::gather(input.view, tile.read, source_rows)
+                                       : Patch<In>::load(input, tile.read);
+  Patch<In>::prefetch(later.clip(parameters.x), later.read, source_rows);
+  parameters.forms.make<Out>(x, parameters.walk.shape(), tile, shared);
 }
 
 Parameters parameters_for(const TileCastJob& job) {
+  const bool meets = job.strip_counters != nullptr;
   return {TiledView(job.x),
-          TileForms(std::span(job.forms.data(), job.form_count), job.tile_column_sums), job.reset,
-          job.strip_counters != nullptr ? CastOrder(job.x.shape, job.forms[0].granularity)
-                                        : CastOrder(job.x.shape),
-          job.strip_counters};
+          TileForms(std::span(job.forms.data(), job.form_count), job.tile_column_sums),
+          job.reset,
+          TileWalk(job.x.shape, job.groups, meets ? job.forms[0].granularity : Granularity::row),
+          job.strip_counters,
+          job.source_rows};
 }
 
 }  // namespace
 
 void cast_tiles(const TileCastJob& job, cudaStream_t stream) {
   const Parameters parameters = parameters_for(job);
-  const Grid grid{.blocks = parameters.order.tiles(), .threads = kTileThreads};
+  const Grid grid{.blocks = parameters.walk.order().tiles(), .threads = kTileThreads};
   const bool is_plain =
       job.form_count == 1 && !job.forms[0].fold && job.tile_column_sums == nullptr;
   visit_float(job.x.dtype, [&]<typename In>(In) {
+    if (job.groups) return launch(cast_gradient_kernel<In, E4M3, true>, grid, stream, parameters);
     visit_fp8(job.forms[0].codes.dtype, [&]<typename Out>(Out) {
       auto* const one_form = parameters.forms.by_rows.exists ? cast_one_form_kernel<In, Out, true>
                                                              : cast_one_form_kernel<In, Out, false>;
-      launch(is_plain ? one_form : cast_gradient_kernel<In, Out>, grid, stream, parameters);
+      launch(is_plain ? one_form : cast_gradient_kernel<In, Out, false>, grid, stream, parameters);
     });
   });
 }

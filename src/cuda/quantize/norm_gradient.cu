@@ -28,7 +28,7 @@ __device__ void differentiate(const NormGradientJob& job, const Row& row,
   for (int chunk = 0; chunk < kNormGradientChunks; ++chunk) {
     const Chunk<In> x = row.load_chunk<In>(norm.x, chunk);
     const Chunk<In> gradient = row.load_chunk<In>(job.gradient, chunk);
-    const Chunk<In> weight = row.at_top().load_chunk<In>(norm.weight, chunk);
+    const Chunk<In> weight = row.at(0).load_chunk<In>(norm.weight, chunk);
     weight_gradient[chunk] = Chunk<float>::from([&](int i) {
       const float product = gradient[i] * (x[i] * inverse_rms);
       along_x = fmaf(product, norm.weight_offset + weight[i], along_x);
@@ -44,7 +44,7 @@ __device__ void differentiate(const NormGradientJob& job, const Row& row,
   for (int chunk = 0; chunk < kNormGradientChunks; ++chunk) {
     const Chunk<In> x = row.load_chunk<In>(norm.x, chunk);
     const Chunk<In> gradient = row.load_chunk<In>(job.gradient, chunk);
-    const Chunk<In> weight = row.at_top().load_chunk<In>(norm.weight, chunk);
+    const Chunk<In> weight = row.at(0).load_chunk<In>(norm.weight, chunk);
     const auto x_gradient = Chunk<In>::from([&](int i) {
       const float weighted = gradient[i] * (norm.weight_offset + weight[i]);
       return inverse_rms * fmaf(x[i] * inverse_rms, -mean, weighted);

@@ -12,8 +12,7 @@ class ParkedTile {
   /// From regular rows. What lies outside the view is zero.
   __device__ void start_loading(const View& view, Element tile) {
     const Element at = PatchIndex::own().origin(tile);
-    const int inside =
-        at.column < view.shape.columns ? count_inside(at.row, view.shape.rows, kChunkLength) : 0;
+    const int inside = rows_inside(view, at);
     const T* from = view.at<T>(at.batch, at.row, 0) + at.column;
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row, from += view.strides.row) {

@@ -48,6 +48,11 @@ struct TiledView {
   }
 };
 
+/// How many rows of the patch at `at` lie in a view of whole chunks.
+__device__ inline int rows_inside(const View& view, Element at) {
+  return at.column < view.shape.columns ? count_inside(at.row, view.shape.rows, kChunkLength) : 0;
+}
+
 template <typename T>
 struct Patch {
   Chunk<T> rows[kChunkLength];
@@ -81,11 +86,24 @@ struct Patch {
     return patch;
   }
 
+  /// The same from regular rows, where row r of the tile's matrix is row `source_rows[r]`.
+  __device__ static Patch gather(const View& view, Element tile, const int* source_rows) {
+    const Element at = PatchIndex::own().origin(tile);
+    const int inside = rows_inside(view, at);
+    Patch patch;
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row) {
+      const int source = row < inside ? source_rows[at.row + row] : 0;
+      const T* const from = view.at<T>(0, source, 0) + at.column;
+      if (row < inside) patch.rows[row] = Chunk<T>::load_aligned(from);
+    }
+    return patch;
+  }
+
   /// To regular rows.
   __device__ void store(const View& view, Element tile) const {
     const Element at = PatchIndex::own().origin(tile);
-    if (at.column >= view.shape.columns) return;
-    const int inside = count_inside(at.row, view.shape.rows, kChunkLength);
+    const int inside = rows_inside(view, at);
     T* to = view.at<T>(at.batch, at.row, 0) + at.column;
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row, to += view.strides.row) {
@@ -95,15 +113,14 @@ struct Patch {
 
   /// Asks for the tile of a later block, a cache line for each thread, so that memory stays busy
   /// while this block's registers are full.
-  __device__ static void prefetch(const TiledView& tiled, const CastOrder& order) {
-    // At three times this, tiles are evicted before their turn.
-    constexpr std::uint32_t kBlocksAhead = 128;
+  __device__ static void prefetch(const TiledView& tiled, Element tile,
+                                  const int* source_rows = nullptr) {
     constexpr int kLineLength = 128 / sizeof(T);
-    if (kBlocksAhead >= gridDim.x - blockIdx.x) return;
-    const Element tile = order.origin(blockIdx.x + kBlocksAhead);
     if (!tiled.is_whole(tile)) return;
-    const T* const half_row = tiled.view.at<T>(tile.batch, tile.row + threadIdx.x / 2, 0) +
-                              tile.column + threadIdx.x % 2 * (kTileLength / 2);
+    std::int64_t row = tile.row + threadIdx.x / 2;
+    if (source_rows != nullptr) row = source_rows[row];
+    const T* const half_row =
+        tiled.view.at<T>(tile.batch, row, 0) + tile.column + threadIdx.x % 2 * (kTileLength / 2);
 #pragma unroll
     for (int column = 0; column < kTileLength / 2; column += kLineLength)
       ptx::prefetch_to_l2(half_row + column);

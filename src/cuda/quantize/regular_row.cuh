@@ -33,8 +33,8 @@ class RegularRow {
     return lower;
   }
 
-  /// The same columns of a vector that applies to every row.
-  __device__ RegularRow at_top() const { return below(-row_, 1); }
+  /// The same columns of any other row.
+  __device__ RegularRow at(std::int64_t row) const { return below(row - row_, row + 1); }
 
   template <typename T>
   __device__ Run<T> zeros() const {

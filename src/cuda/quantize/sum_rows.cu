@@ -2,6 +2,7 @@
 #include "cuda/jobs.h"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "plan/divisor.h"
 #include "plan/layout.h"
 
 namespace octavo::cuda {
@@ -9,18 +10,23 @@ namespace {
 
 constexpr int kWarps = 16;
 
-/// A lane has a column, and a warp every 16th row.
+/// A lane has a column, and a warp every 16th row. A row of blocks takes each group.
 template <typename Out>
-__global__ void sum_rows_kernel(const __grid_constant__ View x, const __grid_constant__ View out) {
+__global__ void sum_rows_kernel(const __grid_constant__ View x, const __grid_constant__ View out,
+                                const Groups groups, const Divisor blocks_across) {
   __shared__ float warp_sums[kWarps][kWarpThreads];
-  const std::int64_t column = std::int64_t{blockIdx.x} * kWarpThreads + threadIdx.x;
+  const std::uint32_t batch = blocks_across.quotient(blockIdx.x);
+  const std::int64_t column =
+      std::int64_t{blocks_across.remainder(blockIdx.x)} * kWarpThreads + threadIdx.x;
   const bool inside = column < x.shape.columns;
   wait_for_earlier_kernels();
 
+  const Group group = groups ? groups.by_index[batch] : Group{};
+  const std::int64_t end = groups ? group.first_tile + group.tiles() : x.shape.rows;
   float sum = 0;
   if (inside) {
 #pragma unroll 4
-    for (std::int64_t row = threadIdx.y; row < x.shape.rows; row += kWarps) {
+    for (std::int64_t row = group.first_tile + threadIdx.y; row < end; row += kWarps) {
       sum += *x.at<const float>(0, row, column);
     }
   }
@@ -29,16 +35,18 @@ __global__ void sum_rows_kernel(const __grid_constant__ View x, const __grid_con
 
   if (threadIdx.y != 0 || !inside) return;
   for (int warp = 1; warp < kWarps; ++warp) sum += warp_sums[warp][threadIdx.x];
-  *out.at<Out>(0, 0, column) = from_float<Out>(sum);
+  *out.at<Out>(batch, 0, column) = from_float<Out>(sum);
 }
 
 }  // namespace
 
-void sum_rows(const View& x, const View& out, cudaStream_t stream) {
-  const Grid grid{.blocks = ceil_div(x.shape.columns, kWarpThreads),
-                  .threads = dim3(kWarpThreads, kWarps)};
-  visit_float(out.dtype,
-              [&]<typename Out>(Out) { launch(sum_rows_kernel<Out>, grid, stream, x, out); });
+void sum_rows(const View& x, const View& out, const Groups& groups, cudaStream_t stream) {
+  const std::int64_t across = ceil_div(x.shape.columns, kWarpThreads);
+  const Grid grid{.blocks = out.shape.batches * across, .threads = dim3(kWarpThreads, kWarps)};
+  visit_float(out.dtype, [&]<typename Out>(Out) {
+    launch(sum_rows_kernel<Out>, grid, stream, x, out, groups,
+           Divisor(static_cast<std::uint32_t>(across)));
+  });
 }
 
 }  // namespace octavo::cuda

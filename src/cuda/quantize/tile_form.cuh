@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/quantize/tile_amax.cuh"
+#include "cuda/quantize/tile_walk.cuh"
 #include "cuda/quantize/tile_writer.cuh"
 #include "plan/cast_jobs.h"
 
@@ -16,11 +17,12 @@ struct FormMemory {
   LineReduction amax;
 };
 
-__device__ inline void fetch_fold(const CastForm& form, bool by_rows, Element tile, int position,
-                                  FormMemory& shared) {
-  const Element at = line_origin(tile, !by_rows, position);
-  shared.folds[position] =
-      is_inside(at, form.codes.shape) ? form.fold.value(at.batch, at.row, at.column) : 1.0F;
+__device__ inline void fetch_fold(const CastForm& form, bool by_rows, const TilePlace& tile,
+                                  int position, FormMemory& shared) {
+  const Element at = line_origin(tile.read_scales(), !by_rows, position);
+  shared.folds[position] = is_inside(at, tile.clip(form.codes.shape))
+                               ? form.fold.value(at.batch, at.row, at.column)
+                               : 1.0F;
 }
 
 /// A patch's elements times their folds, by their line and their position along it.
@@ -96,18 +98,19 @@ constexpr bool starts_group(Element at, Granularity granularity) {
 }
 
 /// Whole warps call this. A local form's patches must have been measured.
-__device__ inline void find_multiplier(const CastForm& form, bool by_rows, Element tile, int line,
-                                       FormMemory& shared) {
+__device__ inline void find_multiplier(const CastForm& form, bool by_rows, const TilePlace& tile,
+                                       int line, FormMemory& shared) {
   float amax = 0;
   if (form.source == ScaleSource::local) {
     amax = form.granularity == Granularity::block ? shared.amax.largest_of_tile()
                                                   : shared.amax.largest(line);
   }
-  const Element at = line_origin(tile, by_rows, line);
+  const bool is_given = form.source == ScaleSource::given;
+  const Element at = line_origin(is_given ? tile.read_scales() : tile.written, by_rows, line);
   float multiplier = 0;
-  if (is_inside(at, form.codes.shape)) {
+  if (is_inside(at, is_given ? tile.clip(form.codes.shape) : form.codes.shape)) {
     float* const scale = form.scales.at(at.batch, at.row, at.column);
-    if (form.source == ScaleSource::given) {
+    if (is_given) {
       multiplier = 1.0F / *scale;
     } else {
       // Past the L1 cache: other blocks of this kernel may have raised it.

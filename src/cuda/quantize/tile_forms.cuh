@@ -69,7 +69,8 @@ struct TileForms {
   /// Half of the threads stand for the rows, and half for the columns. A barrier must stand
   /// between two uses of `shared`.
   template <Fp8 Out, typename In>
-  __device__ void make(Patch<In>& x, Shape shape, Element tile, TileFormsMemory& shared) const {
+  __device__ void make(Patch<In>& x, Shape shape, const TilePlace& tile,
+                       TileFormsMemory& shared) const {
     static_assert(kTileThreads == 2 * kTileLength);
     const int line = static_cast<int>(threadIdx.x % kTileLength);
     const bool has_row = threadIdx.x < kTileLength && by_rows.exists;
@@ -87,13 +88,14 @@ struct TileForms {
     if (has_row) find_multiplier(by_rows.form, true, tile, line, shared.rows);
     if (has_column) find_multiplier(by_columns.form, false, tile, line, shared.columns);
     if (tile_column_sums != nullptr && threadIdx.x < kTileLength) {
-      shared.sums.write(tile_column_sums, shape, tile, line);
+      shared.sums.write(tile_column_sums, shape, tile.written, line);
     }
     __syncthreads();
 
-    convert_and_write<true, true, Out>(x, by_rows, tile, shared.rows, shared.staging);
+    convert_and_write<true, true, Out>(x, by_rows, tile.written, shared.rows, shared.staging);
     if (by_rows.writer.uses_staging()) __syncthreads();
-    convert_and_write<false, true, Out>(x, by_columns, tile, shared.columns, shared.staging);
+    convert_and_write<false, true, Out>(x, by_columns, tile.written, shared.columns,
+                                        shared.staging);
   }
 };
 

@@ -28,7 +28,9 @@ class LineReduction {
     places_[place].lines.patches[patch] = own;
   }
 
-  /// A barrier must stand between `put` and these.
+  __device__ void put_line(int line, int place, float own) { places_[place].lines[line] = own; }
+
+  /// A barrier must stand between those and these.
   __device__ float sum(int line) {
     return combine(line, [](float a, float b) { return a + b; });
   }

@@ -1,0 +1,49 @@
+// Each token fetches the rows of its choices. With no scatter there is no atomic, so the bits
+// repeat.
+#include "cuda/jobs.h"
+#include "cuda/quantize/regular_row.cuh"
+
+namespace octavo::cuda {
+namespace {
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxRowCastThreads, 1)
+    sum_by_token_kernel(const __grid_constant__ TokenSumJob job,
+                        const __grid_constant__ RowSpread spread) {
+  constexpr int kChunks = kFusedBytesPerThread / sizeof(Chunk<T>);
+  const RegularRow<kChunks> token(spread.own(blockIdx.x, kChunks), job.out.shape.columns);
+  const int choices = job.routing.per_token;
+  const int* const rows = job.routing.row_of_choice + token.index() * choices;
+  wait_for_earlier_kernels();
+  if (!token.exists()) return;
+
+  float sums[kChunks][kChunkLength] = {};
+  int next_row = choices > 0 ? rows[0] : 0;
+#pragma unroll 1
+  for (int choice = 1; choice <= choices; ++choice) {
+    const int row = next_row;
+    if (choice < choices) next_row = rows[choice];
+    if (row == Routing::kNoRow) continue;
+    auto values = token.at(row).template load<T>(job.rows);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int i = 0; i < kChunkLength; ++i) sums[chunk][i] += values[chunk][i];
+    }
+  }
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    token.store_chunk(Chunk<T>::from([&](int i) { return sums[chunk][i]; }), job.out, chunk);
+  }
+}
+
+}  // namespace
+
+void sum_by_token(const TokenSumJob& job, cudaStream_t stream) {
+  const RowSpread spread(job.out.shape, plan_fused_rows(job.out.shape.columns, job.out.dtype));
+  visit_float(job.out.dtype, [&]<typename T>(T) {
+    launch(sum_by_token_kernel<T>, spread.grid(), stream, job, spread);
+  });
+}
+
+}  // namespace octavo::cuda
