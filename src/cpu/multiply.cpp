@@ -243,7 +243,7 @@ void multiply(const GemmJob& job, const Machine& machine) {
   const auto scratch = std::make_unique_for_overwrite<Scratch[]>(workers);
   const Grid blocks = choose_blocks(job.out.shape, workers);
 
-  if (job.ragged == Ragged::rows || job.ragged == Ragged::padded_rows) {
+  if (has_ragged_rows(job.ragged)) {
     const std::vector<Band> bands = cut_groups(job, blocks.region_rows);
     const Shape by_band{1, std::ssize(bands), job.out.shape.columns};
     share_regions({by_band, 1, kBlockColumns}, workers, [&](const Region& cell, int worker) {

@@ -1,13 +1,17 @@
-// The jobs that work along rows: a norm's and a gated product's casts, and the norm's gradient.
+// The jobs that work along rows: casts of a norm, a gated product or gathered rows, and the norm's
+// gradient.
 //
 // A cast runs twice. The values that it stores are held to float64, and its form must then be
 // exactly what those values give. So a failure tells whether the formula or the cast is at fault.
+#include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "harness/cast_forms.h"
 #include "harness/device_test.h"
 #include "harness/fused_reference.h"
+#include "harness/integers.h"
 #include "plan/row_cast_plan.h"
 
 namespace octavo::test {
@@ -29,8 +33,6 @@ std::string describe(const Array& x, bool spoiled, const RowCastPlan& plan) {
               " rows a block, ", plan.blocks_per_row, " blocks a row");
 }
 
-float* floats_of(const Tensor& tensor) { return static_cast<float*>(tensor.view().data); }
-
 class FusedRows : public OnEachDevice {
  protected:
   Verdict casts_norm(Shape shape, DType dtype, bool spoiled = false) {
@@ -50,7 +52,8 @@ class FusedRows : public OnEachDevice {
     });
   }
 
-  Verdict casts_product(Shape shape, DType dtype, Activation activation, bool spoiled = false) {
+  Verdict casts_product(Shape shape, DType dtype, Activation activation, bool spoiled = false,
+                        bool weighted = false) {
     Array gates = random_.gates(dtype, shape);
     Array ups = random_.activations(dtype, shape);
     if (spoiled) {
@@ -58,15 +61,48 @@ class FusedRows : public OnEachDevice {
       random_.spoil(ups);
     }
     const RowCastPlan plan = plan_fused_rows(shape.columns, dtype);
-    return in_case(join("cast_gated, ", activation, ", of ", describe(gates, spoiled, plan)), [&] {
+    const Array weights = random_.row_weights(shape.rows);
+    const std::string description = join("cast_gated, ", activation, weighted ? ", weighted" : "",
+                                         ", of ", describe(gates, spoiled, plan));
+    return in_case(description, [&] {
       const Tensor gate(device(), gates, kAligned);
       const Tensor up(device(), ups, kPacked);
+      const Tensor row_weights(device(), weights);
+      const GatedProduct source{gate.view(), up.view(), activation,
+                                weighted ? floats_of(row_weights) : nullptr};
       const auto run = [&](const CastForm& form, const View& values, CounterReset reset) {
-        backend()->cast_gated({{gate.view(), up.view(), activation}, form, values, plan, reset});
+        backend()->cast_gated({source, form, values, plan, reset});
         return testing::AssertionSuccess();
       };
-      return stores_and_casts(run, dtype, reference::activated_times(activation, gates, ups));
+      const Array factors = weighted ? folded(ups, weights, Granularity::row) : ups;
+      return stores_and_casts(run, dtype, reference::activated_times(activation, gates, factors));
     });
+  }
+
+  Verdict casts_weighted_product(Shape shape, DType dtype) {
+    return casts_product(shape, dtype, random_.pick(kActivations), /*spoiled=*/false,
+                         /*weighted=*/true);
+  }
+
+  Verdict casts_gathered(Shape shape, DType dtype, int tokens, bool spoiled = false) {
+    Array rows = random_.activations(dtype, {1, tokens, shape.columns});
+    if (spoiled) random_.spoil(rows);
+    std::vector<std::int64_t> sources(shape.rows);
+    for (std::int64_t& source : sources) source = random_.between(0, tokens - 1);
+    const RowCastPlan plan = plan_fused_rows(shape.columns, dtype);
+    return in_case(
+        join("cast_gathered of ", shape.rows, " rows from ", describe(rows, spoiled, plan)), [&] {
+          const Tensor x(device(), rows, kAligned);
+          const IndexVector source_rows(device(), sources);
+          const auto run = [&](const CastForm& form, const View& values, CounterReset reset) {
+            backend()->cast_gathered(
+                {{x.view(), source_rows.data(), shape.rows}, form, values, plan, reset});
+            return testing::AssertionSuccess();
+          };
+          Estimate exact(shape);
+          exact.values = reference::values(reference::gathered(rows, sources));
+          return stores_and_casts(run, dtype, exact);
+        });
   }
 
   struct GradientCase {
@@ -186,6 +222,31 @@ TEST_P(FusedRows, ConfineNanAndInfinityToTheirRows) {
   check_all_jobs({1, 67, 40}, /*spoiled=*/true);
   check_all_jobs({1, 13, 2056}, /*spoiled=*/true);
   EXPECT_TRUE(casts_product({1, 9, 32776}, DType::bfloat16, Activation::silu, /*spoiled=*/true));
+}
+
+TEST_P(FusedRows, SmallWeightedProducts) {
+  for (const Shape shape : kSmallShapes) {
+    for (const DType dtype : kFloatTypes) ASSERT_TRUE(casts_weighted_product(shape, dtype));
+  }
+}
+
+TEST_P(FusedRows, SmallGatheredRows) {
+  for (const Shape shape : kSmallShapes) {
+    for (const DType dtype : kFloatTypes) {
+      // x is shorter than the result in some cases, and longer in others.
+      ASSERT_TRUE(casts_gathered(shape, dtype, random_.between(1, 24)));
+    }
+  }
+  EXPECT_TRUE(casts_gathered({1, 67, 40}, DType::bfloat16, 9, /*spoiled=*/true));
+}
+
+TEST_P(FusedRows, LargeWeightedProductsAndGatheredRows) {
+  for (const Shape shape : {Shape{1, 5, 7168}, Shape{1, 3, 32776}, kTallShape}) {
+    for (const DType dtype : {DType::bfloat16, DType::float32}) {
+      ASSERT_TRUE(casts_weighted_product(shape, dtype));
+      ASSERT_TRUE(casts_gathered(shape, dtype, 4));
+    }
+  }
 }
 
 TEST_P(FusedRows, SmallNormGradientsAlone) {

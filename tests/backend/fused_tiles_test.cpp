@@ -4,33 +4,16 @@
 // then be what those values give. So a failure tells whether a formula or a cast is at fault.
 #include <array>
 #include <cstddef>
-#include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "harness/cast_forms.h"
 #include "harness/device_test.h"
 #include "harness/fused_reference.h"
+#include "harness/tile_results.h"
 
 namespace octavo::test {
 namespace {
-
-constexpr DType kFp8 = DType::e4m3;
-
-/// What is wanted of one of the job's matrices, as a set of bits.
-enum Part : std::uint8_t {
-  kRowTiles = 1,
-  kColumnTiles = 2,
-  kFolds = 4,  ///< in both of those
-  kSums = 8,
-  kValues = 16,
-  kGivenRows = 32,
-  kGivenTensor = 64,
-  kBlocks = 128,
-};
-
-constexpr unsigned kTiles = kRowTiles | kColumnTiles;
 
 struct Wanted {
   const char* name;
@@ -50,83 +33,6 @@ constexpr Wanted kPartial[] = {
     {"the biases", {kSums, kSums, 0}},
     {"down's dW", {0, 0, kBlocks}},
     {"a mixture", {kValues | kSums, kTiles | kValues, kGivenRows}}};
-
-/// The outputs for one matrix, and what they should come to hold.
-class Outputs {
- public:
-  Outputs(DeviceKind device, unsigned parts, const Array& values, Random& random)
-      : device_(device), values_(values) {
-    const auto fold = [&](Granularity by) {
-      return (parts & kFolds) != 0 ? std::optional(by) : std::nullopt;
-    };
-    if (parts & kRowTiles) add_local(Granularity::row_tile, fold(Granularity::column), random);
-    if (parts & kColumnTiles) add_local(Granularity::column_tile, fold(Granularity::row), random);
-    if (parts & kBlocks) add_local(Granularity::block, std::nullopt, random);
-    if (parts & kGivenRows) add_given(Granularity::row, random);
-    if (parts & kGivenTensor) add_given(Granularity::tensor, random);
-    if (parts & kSums) {
-      sums_.emplace(device, DType::float32, scale_shape(values.shape, Granularity::column_tile));
-      job_.tile_column_sums = static_cast<float*>(sums_->view().data);
-    }
-    if (parts & kValues) {
-      job_.values = stored_.emplace(device, values.dtype, values.shape, kAligned).view();
-    }
-  }
-
-  const TileOutputs& for_job() const { return job_; }
-
-  Verdict verdict(const char* name) const {
-    Verdict verdict = testing::AssertionSuccess();
-    if (stored_) verdict = has_bits("the values of a second run", *stored_, values_);
-    if (sums_) verdict = verdict & has_tile_sums(*sums_, values_);
-    for (const auto& [out, wanted] : forms_) {
-      verdict = verdict & has_bits(join("the form by ", out.granularity), out, wanted);
-    }
-    return verdict ? verdict
-                   : testing::AssertionFailure() << "\n  of " << name << verdict.message();
-  }
-
- private:
-  struct Form {
-    QuantizedTensor out;
-    QuantizedArray wanted;
-  };
-
-  void add_local(Granularity tiles, std::optional<Granularity> fold_by, Random& random) {
-    constexpr ScaleRule kRule = ScaleRule::for_gradients(kFp8);
-    ScaleMap fold_map;
-    Array input = values_;
-    if (fold_by) {
-      const Array fold = random.powers_of_two(scale_shape(input.shape, *fold_by), -11, -5);
-      fold_map = ScaleMap::of(folds_.emplace_back(device_, fold).view(), *fold_by);
-      input = folded(input, fold, *fold_by);
-    }
-    const bool by_rows = tiles == Granularity::row_tile;
-    forms_.push_back({QuantizedTensor::poisoned(device_, kFp8, input.shape, tiles,
-                                                by_rows ? kAligned : kAlignedColumns,
-                                                by_rows ? kPackedColumns : kPacked),
-                      reference::quantize(input, kFp8, tiles, kRule)});
-    job_.forms.at(job_.form_count++) = local_form(forms_.back().out, kRule, fold_map);
-  }
-
-  void add_given(Granularity granularity, Random& random) {
-    const Array scales = random.scales(scale_shape(values_.shape, granularity), -9, -3);
-    forms_.push_back({{Tensor(device_, kFp8, values_.shape, kAlignedColumns),
-                       Tensor(device_, scales), granularity},
-                      reference::quantize_with(values_, kFp8, granularity, scales)});
-    CastForm& form = job_.forms.at(job_.form_count++);
-    form = local_form(forms_.back().out, ScaleRule::standard(kFp8));
-    form.source = ScaleSource::given;
-  }
-
-  DeviceKind device_;
-  Array values_;
-  TileOutputs job_{};
-  std::vector<Form> forms_;
-  std::vector<Tensor> folds_;
-  std::optional<Tensor> sums_;
-  std::optional<Tensor> stored_;
-};
 
 struct Case {
   Shape shape;
@@ -166,7 +72,7 @@ class FusedTiles : public OnEachDevice {
     }
     backend()->cast_gated_gradient(job);
     Verdict verdict = testing::AssertionSuccess();
-    std::vector<Outputs> outputs;
+    std::vector<TileResults> outputs;
     for (std::size_t i = 0; i < results.size(); ++i) {
       verdict = verdict & is_within(kNames[i], values[i], exact[i]);
       *results[i] =

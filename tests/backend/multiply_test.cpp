@@ -39,6 +39,7 @@ struct Case {
   DType out_dtype = DType::float32;
   Layout out_layout = kAligned;
   std::optional<DType> bias = {};
+  bool has_batches_of_bias = false;
   Layout bias_layout = kPacked;
   MaybeScales a_step = {};
   MaybeScales b_step = {};
@@ -52,14 +53,23 @@ std::string or_none(const std::optional<Value>& value) {
   return value ? join(*value) : "none";
 }
 
+int count_tickets(const Case& c, const GemmPlan& plan) {
+  GemmJob job;
+  job.a.shape = {c.out.batches, c.out.rows, c.k};
+  job.out.shape = c.out;
+  job.plan = plan;
+  return static_cast<int>(TileOrder(job).tickets());
+}
+
 std::string describe(const Case& c, const GemmPlan& plan) {
   return join("out ", c.out, ", K ", c.k, ", ", c.a_dtype, " x ", c.b_dtype,
-              c.shares_b ? ", shared b" : "", "; ", DenseTileOrder(c.out, c.k, plan).tickets(),
-              " tickets, ", plan.clusters, " clusters, bands of ", plan.band_tiles, ", ", c.splits,
-              " splits", c.adds_to_out ? ", added to out" : "", "\n  scales in ", c.scale_layout,
-              ": a_step ", or_none(c.a_step), ", b_step ", or_none(c.b_step), ", row ",
-              or_none(c.row), ", column ", or_none(c.column), "\n  bias ", or_none(c.bias), " in ",
-              c.bias_layout, "; out in ", c.out_layout);
+              c.shares_b ? ", shared b" : "", "; ", count_tickets(c, plan), " tickets, ",
+              plan.clusters, " clusters, bands of ", plan.band_tiles, ", ", c.splits, " splits",
+              c.adds_to_out ? ", added to out" : "", "\n  scales in ", c.scale_layout, ": a_step ",
+              or_none(c.a_step), ", b_step ", or_none(c.b_step), ", row ", or_none(c.row),
+              ", column ", or_none(c.column), "\n  bias ", or_none(c.bias),
+              c.has_batches_of_bias ? " for each batch" : "", " in ", c.bias_layout, "; out in ",
+              c.out_layout);
 }
 
 /// The device, the tile's columns and the cluster's size.
@@ -102,6 +112,31 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
     }
   }
 
+  /// Columns of whole pieces of 16 bytes come first, which TMA can store if they are aligned.
+  void check_column_major_outputs() {
+    constexpr Accumulation kAccumulations[] = {Accumulation::promoted, Accumulation::scaled,
+                                               Accumulation::fast};
+    const int tile = std::get<1>(GetParam());
+    const int cluster_rows = kGemmTileRows * std::get<2>(GetParam());
+    ASSERT_TRUE(is_exact({.out = {1, cluster_rows, tile}, .k = 32, .out_layout = kAlignedColumns}));
+    const Case sizes[] = {{.out = {1, 264, tile + 5}, .k = 20, .most_clusters = 2},
+                          {.out = {2, 136, 21}, .k = 130, .most_clusters = 2, .adds_to_out = true},
+                          {.out = {1, 24, tile + 3}, .k = 300, .splits = 2},
+                          {.out = {1, 131, 9}, .k = 300, .splits = 3, .adds_to_out = true},
+                          {.out = {3, 19, tile + 8}, .k = 0},
+                          {.out = {1, 1, 40}, .k = 16}};
+    for (int size = 0; size < std::ssize(sizes); ++size) {
+      for (int pair = 0; pair < std::ssize(kTypePairs); ++pair) {
+        // The turn moves with the instance, so that together they cover more.
+        const int turn = size + pair + tile / 64;
+        accumulation_ = kAccumulations[(turn + size) % 3];
+        Case c = vary(sizes[size], size, pair);
+        c.out_layout = turn % 3 == 0 ? kOddColumns : kAlignedColumns;
+        ASSERT_TRUE(is_exact(c));
+      }
+    }
+  }
+
  private:
   /// Each size and each pair of types meets every output dtype and every width of band.
   Case vary(Case c, int size, int pair) {
@@ -119,6 +154,7 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
     c.band_tiles = kBandTiles[(size + 2 * pair) % 3];
     c.out_layout = turn % 2 == 0 ? kAligned : random_.pick(kRowMajorLayouts);
     if (turn % 4 != 3) c.bias = random_.pick(kFloatTypes);
+    c.has_batches_of_bias = pair != 0;
     c.bias_layout = turn % 5 == 4 ? kScattered : random_.pick(kRowMajorLayouts);
     if (accumulation_ == Accumulation::scaled) std::tie(c.a_step, c.b_step) = kSteps[turn % 4];
     c.row = random_.pick(kConstantAlongK);
@@ -130,8 +166,7 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
   Verdict is_exact(const Case& c) {
     GemmPlan plan{std::get<1>(GetParam()), std::get<2>(GetParam()), c.band_tiles};
     plan.splits = c.splits;
-    plan.clusters =
-        std::min(c.most_clusters, static_cast<int>(DenseTileOrder(c.out, c.k, plan).tickets()));
+    plan.clusters = std::min(c.most_clusters, count_tickets(c, plan));
     return in_case(describe(c, plan), [&] { return multiply_and_compare(c, plan); });
   }
 
@@ -153,8 +188,8 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
     Reals a = reference::values(a_codes);
     Reals b = reference::values(b_codes);
     const Array before = random_.integers(c.out_dtype, c.out, 100);
-    const Tensor out = c.adds_to_out ? Tensor(device(), before, c.out_layout)
-                                     : Tensor(device(), c.out_dtype, c.out, c.out_layout);
+    const Tensor out = c.adds_to_out ? Tensor(device(), before, guarded(c.out_layout))
+                                     : Tensor(device(), c.out_dtype, c.out, guarded(c.out_layout));
     const Tensor partial_sums(device(), DType::float32,
                               {c.splits, c.out.rows, round_up(c.out.columns, kPartialSumColumns)},
                               kPacked);
@@ -169,15 +204,17 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
                 .accumulation = accumulation_,
                 .adds_to_out = c.adds_to_out,
                 .plan = plan,
-                .partial_sums = partial_sums.view()};
+                .partial_sums = partial_sums.view(),
+                .groups = {}};
     Reals wanted = reference::product(a, b);
     if (c.bias) {
-      const Array bias = random_.integers(*c.bias, {1, 1, c.out.columns}, 100);
+      const Array bias = random_.integers(
+          *c.bias, {c.has_batches_of_bias ? b_shape.batches : 1, 1, c.out.columns}, 100);
       job.bias = upload(bias, c.bias_layout);
       wanted = reference::biased(std::move(wanted), reference::values(bias));
     }
     if (c.adds_to_out) wanted = reference::added(before, std::move(wanted));
-    if (std::cmp_less(plan.clusters, DenseTileOrder(c.out, c.k, plan).tickets())) {
+    if (plan.clusters < count_tickets(c, plan)) {
       const Array zero(DType::float32, {1, 1, 1});
       job.tile_counter = static_cast<std::uint32_t*>(upload(zero, kPacked).data);
     }
@@ -191,6 +228,7 @@ class Multiply : public DeviceTest, public testing::WithParamInterface<Instance>
 TEST_P(Multiply, Fast) { check_all_cases(Accumulation::fast); }
 TEST_P(Multiply, Promoted) { check_all_cases(Accumulation::promoted); }
 TEST_P(Multiply, Scaled) { check_all_cases(Accumulation::scaled); }
+TEST_P(Multiply, ColumnMajorOutputs) { check_column_major_outputs(); }
 
 std::string instance_name(const testing::TestParamInfo<Instance>& instance) {
   const auto [device, tile_columns, cluster_size] = instance.param;

@@ -10,6 +10,7 @@
 #include "cpu/kernels/kernels.h"
 #include "harness/cast_forms.h"
 #include "harness/compare.h"
+#include "harness/grouping.h"
 #include "harness/random.h"
 #include "numerics/wire_format.h"
 
@@ -161,6 +162,34 @@ TEST_F(SameBits, FromMultiply) {
     backend.multiply(job);
     return outputs(out);
   }));
+}
+
+TEST_F(SameBits, FromRaggedProducts) {
+  const Grouping grouping({83, 0, 700, 1, 128}, 37);
+  const GroupTables tables(kCpu, grouping);
+  const auto codes = [&](Shape shape) {
+    return Tensor(kCpu, random_.uniform(DType::e4m3, shape, -400, 400), kAligned);
+  };
+  const auto check = [&](Ragged ragged, const Tensor& a, const Tensor& b, Shape shape) {
+    return is_reproducible([&](const Backend& backend) {
+      Tensor out(kCpu, DType::float32, shape, ragged == Ragged::k ? kOddColumns : kOdd);
+      GemmJob job;
+      job.a = a.view();
+      job.b = b.view();
+      job.out = out.view();
+      job.ragged = ragged;
+      job.groups = tables.groups();
+      backend.multiply(job);
+      return outputs(out);
+    });
+  };
+  const int padded = grouping.padded_rows();
+  const Tensor weights = codes({grouping.count(), 275, 140});
+  const Shape rows{1, grouping.rows(), 275};
+  EXPECT_TRUE(check(Ragged::rows, codes({1, grouping.rows(), 140}), weights, rows));
+  EXPECT_TRUE(check(Ragged::padded_rows, codes({1, padded, 140}), weights, rows));
+  EXPECT_TRUE(check(Ragged::k, codes({1, 530, padded}), codes({1, 40, padded}),
+                    {grouping.count(), 530, 40}));
 }
 
 }  // namespace

@@ -48,6 +48,9 @@ struct Stack {
 
 using Reals = Stack<double>;
 
+/// What an element holds until it is written.
+constexpr std::uint32_t poison_bits(DType dtype) { return ~0U >> (32 - 8 * element_bytes(dtype)); }
+
 float decode(DType dtype, std::uint32_t bits);
 std::uint32_t encode(DType dtype, float value);
 

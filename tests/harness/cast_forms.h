@@ -33,11 +33,14 @@ inline Array folded(const Array& x, const Array& fold, Granularity granularity) 
   });
 }
 
-/// Float32 sums of up to 128 terms, in any order.
+/// Float32 sums of up to 128 terms, in any order. Those of tiles below `x` must stay unwritten.
 inline Verdict has_tile_sums(const Tensor& sums, const Array& x) {
   const Reals values = reference::values(x);
   const Reals sizes = reference::sums(reference::magnitudes(values), Granularity::column_tile);
-  return has_values("the column sums", sums, reference::sums(values, Granularity::column_tile),
+  Reals wanted = reference::sums(values, Granularity::column_tile);
+  wanted.shape.rows = sums.view().shape.rows;
+  wanted.elements.resize(wanted.shape.elements(), kUnwritten);
+  return has_values("the column sums", sums, wanted,
                     reference::times(sizes, kTileLength * 0x1p-24));
 }
 

@@ -13,8 +13,6 @@ namespace {
 
 constexpr int kShownElements = 5;
 
-std::uint32_t poison_bits(DType dtype) { return ~0U >> (32 - 8 * element_bytes(dtype)); }
-
 void print_element(std::ostream& stream, DType dtype, std::uint32_t bits) {
   stream << decode(dtype, bits) << " (0x" << std::hex << bits << std::dec << ')';
 }
@@ -105,6 +103,10 @@ Verdict has_values(std::string_view name, const Tensor& tensor, const Reals& wan
   for_each_index(wanted.shape, [&](Index index) {
     const float got = findings.got().value(index);
     const double value = wanted[index];
+    if (value == kUnwritten) {
+      if (findings.got()[index] == poison_bits(dtype)) return;
+      return findings.add(index, [](std::ostream& to) { to << "no write"; });
+    }
     const double bound = std::isfinite(value) ? bounds[index] : 0;
     const bool right = std::isnan(value)
                            ? std::isnan(got) && findings.got()[index] != poison_bits(dtype)

@@ -5,6 +5,7 @@
 
 #include <gtest/gtest.h>
 
+#include <limits>
 #include <string_view>
 
 #include "harness/tensor.h"
@@ -19,8 +20,11 @@ Verdict has_bits(std::string_view name, const Tensor& tensor, const Array& wante
 Verdict has_bits(std::string_view name, const QuantizedTensor& tensor,
                  const QuantizedArray& wanted);
 
+/// Stands for an element that must still be poison.
+inline constexpr double kUnwritten = std::numeric_limits<double>::lowest();
+
 /// Each element is what some number within its bound of `wanted` rounds to. A NaN passes only where
-/// one is wanted, and poison nowhere.
+/// one is wanted, and poison only for kUnwritten.
 Verdict has_values(std::string_view name, const Tensor& tensor, const Reals& wanted,
                    const Reals& bounds);
 

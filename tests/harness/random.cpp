@@ -2,8 +2,18 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <utility>
 
 namespace octavo::test {
+
+std::vector<std::int64_t> Random::permutation(std::int64_t count) {
+  std::vector<std::int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  for (std::int64_t left = count; left > 1; --left)
+    std::swap(numbers[left - 1], numbers[bits() % left]);
+  return numbers;
+}
 
 Array Random::patterns(DType dtype, Shape shape) {
   Array array(dtype, shape);
@@ -59,6 +69,11 @@ Array Random::gates(DType dtype, Shape shape) {
     const float size = pick(kSizes);
     return size * uniform();
   });
+}
+
+Array Random::row_weights(std::int64_t rows) {
+  return Array::generate(DType::float32, {1, rows, 1},
+                         [&](Index index) { return index.row % 16 == 2 ? 0 : uniform(); });
 }
 
 void Random::spoil(Array& array) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <iterator>
+#include <vector>
 
 #include "harness/array.h"
 
@@ -33,6 +34,9 @@ class Random {
   /// From -1 to 1.
   float uniform() { return static_cast<float>(static_cast<std::int32_t>(bits())) * 0x1p-31F; }
 
+  /// Of the numbers below `count`.
+  std::vector<std::int64_t> permutation(std::int64_t count);
+
   /// Any bit pattern at all.
   Array patterns(DType dtype, Shape shape);
   Array integers(DType dtype, Shape shape, int largest);
@@ -47,6 +51,8 @@ class Random {
   Array activations(DType dtype, Shape shape);
   /// Input for an activation: mostly where it bends, but also far out in both tails.
   Array gates(DType dtype, Shape shape);
+  /// A column of float32 with both signs and some zeros.
+  Array row_weights(std::int64_t rows);
   /// Overwrites three elements of 16 or 32 bits with NaN and both infinities.
   void spoil(Array& array);
 

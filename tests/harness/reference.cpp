@@ -29,8 +29,7 @@ float multiplier_for(float amax, DType dtype, const ScaleRule& rule) {
 
 Array cast(const Array& x, DType dtype, Granularity granularity, const Array& multipliers) {
   return Array::generate(dtype, x.shape, [&](Index index) {
-    const float value = x.value(index);
-    return std::isfinite(value) ? value * multipliers.value(group_of(index, granularity)) : kNan;
+    return times_multiplier(x.value(index), multipliers.value(group_of(index, granularity)));
   });
 }
 
@@ -76,6 +75,10 @@ Array amax(const Array& x, Granularity granularity) {
   return amaxes;
 }
 
+float times_multiplier(float value, float multiplier) {
+  return std::isfinite(value) ? value * multiplier : kNan;
+}
+
 QuantizedArray quantize(const Array& x, DType dtype, Granularity granularity,
                         const ScaleRule& rule) {
   const Array amaxes = amax(x, granularity);
@@ -97,6 +100,13 @@ Array dequantize(const QuantizedArray& x, DType dtype) {
     if (!std::isfinite(code) || !std::isfinite(scale)) return code * scale;
     return std::clamp(code * scale, -largest_of(dtype), largest_of(dtype));
   });
+}
+
+Array gathered(const Array& x, const std::vector<std::int64_t>& source_rows) {
+  Array rows(x.dtype, {1, std::ssize(source_rows), x.shape.columns});
+  for_each_index(rows.shape,
+                 [&](Index index) { rows[index] = x[{0, source_rows[index.row], index.column}]; });
+  return rows;
 }
 
 Reals values(const Array& x) {
@@ -128,7 +138,9 @@ Reals product(const Reals& a, const Reals& b) {
 }
 
 Reals biased(Reals x, const Reals& bias) {
-  for_each_index(x.shape, [&](Index index) { x[index] += bias[{0, 0, index.column}]; });
+  for_each_index(x.shape, [&](Index index) {
+    x[index] += bias[{index.batch % bias.shape.batches, 0, index.column}];
+  });
   return x;
 }
 

@@ -1,5 +1,6 @@
 #include "harness/tensor.h"
 
+#include <algorithm>
 #include <cstddef>
 
 #include "plan/layout.h"
@@ -30,16 +31,24 @@ std::int64_t position(const View& view, Index index) {
          index.column * view.strides.column;
 }
 
-/// Poison up to the view's last element, and no further.
-std::vector<std::byte> poisoned_image(const View& view, int offset) {
+/// Keeps the view's alignment.
+std::int64_t guard_length(const View& view, const Layout& layout) {
+  if (!layout.has_guards) return 0;
+  return round_up(std::max(view.strides.row, view.strides.column),
+                  std::int64_t{kWorkspaceAlignment});
+}
+
+/// Poison up to the view's last element and its guard, and no further.
+std::vector<std::byte> poisoned_image(const View& view, std::int64_t offset, std::int64_t guard) {
   const auto [batches, rows, columns] = view.shape;
   if (view.shape.elements() == 0) return {};
   const std::int64_t elements = offset + position(view, {batches - 1, rows - 1, columns - 1}) + 1;
-  return std::vector<std::byte>(elements * element_bytes(view.dtype), kPoison);
+  return std::vector<std::byte>((elements + guard) * element_bytes(view.dtype), kPoison);
 }
 
-std::vector<std::byte> image_of(const Array& array, const View& view, int offset) {
-  std::vector<std::byte> image = poisoned_image(view, offset);
+std::vector<std::byte> image_of(const Array& array, const View& view, std::int64_t offset,
+                                std::int64_t guard) {
+  std::vector<std::byte> image = poisoned_image(view, offset, guard);
   const int size = element_bytes(view.dtype);
   for_each_index(view.shape, [&](Index index) {
     std::byte* element = &image[(offset + position(view, index)) * size];
@@ -48,7 +57,7 @@ std::vector<std::byte> image_of(const Array& array, const View& view, int offset
   return image;
 }
 
-void* start_of(const Buffer& buffer, DType dtype, int offset) {
+void* start_of(const Buffer& buffer, DType dtype, std::int64_t offset) {
   return buffer.bytes().empty() ? nullptr : &buffer.bytes()[offset * element_bytes(dtype)];
 }
 
@@ -56,15 +65,17 @@ void* start_of(const Buffer& buffer, DType dtype, int offset) {
 
 Tensor::Tensor(DeviceKind device, DType dtype, Shape shape, const Layout& layout)
     : view_(lay_out(dtype, shape, layout)),
-      offset_(layout.offset),
-      buffer_(device, poisoned_image(view_, offset_)) {
+      guard_(guard_length(view_, layout)),
+      offset_(guard_ + layout.offset),
+      buffer_(device, poisoned_image(view_, offset_, guard_)) {
   view_.data = start_of(buffer_, view_.dtype, offset_);
 }
 
 Tensor::Tensor(DeviceKind device, const Array& array, const Layout& layout)
     : view_(lay_out(array.dtype, array.shape, layout)),
-      offset_(layout.offset),
-      buffer_(device, image_of(array, view_, offset_)) {
+      guard_(guard_length(view_, layout)),
+      offset_(guard_ + layout.offset),
+      buffer_(device, image_of(array, view_, offset_, guard_)) {
   view_.data = start_of(buffer_, view_.dtype, offset_);
 }
 

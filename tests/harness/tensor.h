@@ -24,6 +24,7 @@ struct Layout {
   bool by_columns = false;
   int step = 1;    ///< from one element of a line to the next
   int offset = 0;  ///< of the first element from an aligned address
+  bool has_guards = false;
 
   friend std::ostream& operator<<(std::ostream& stream, const Layout& layout) {
     return stream << layout.name;
@@ -51,6 +52,12 @@ inline constexpr Layout kInputLayouts[] = {kAligned,   kPacked,         kOdd,
                                            kShifted,   kAlignedColumns, kOddColumns,
                                            kScattered, kOneRow,         kOneColumn};
 
+/// With a line of poison before and after it, where a stray write shows even without a sanitizer.
+constexpr Layout guarded(Layout layout) {
+  layout.has_guards = true;
+  return layout;
+}
+
 class Tensor {
  public:
   /// An output: all poison.
@@ -70,9 +77,12 @@ class Tensor {
 
  private:
   View view_;
-  int offset_;
+  std::int64_t guard_;  ///< in elements, on each side
+  std::int64_t offset_;
   Buffer buffer_;
 };
+
+inline float* floats_of(const Tensor& tensor) { return static_cast<float*>(tensor.view().data); }
 
 struct QuantizedTensor {
   /// An output.
