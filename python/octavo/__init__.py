@@ -3,6 +3,7 @@
 from octavo import codec, nn
 from octavo._advise import advise
 from octavo._convert import convert, revert
+from octavo._experts import grouped_linear
 from octavo._linear import linear
 from octavo._matmul import matmul
 from octavo._quantize import quantize
@@ -14,6 +15,7 @@ __all__ = [
     "advise",
     "codec",
     "convert",
+    "grouped_linear",
     "linear",
     "matmul",
     "nn",

@@ -6,6 +6,7 @@ import torch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+INDEX_DTYPES = (torch.int32, torch.int64)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -41,6 +42,15 @@ def check_tensor(
     check_dtype(operation, name, tensor.dtype, allowed)
 
 
+def check_one_device(operation: str, *arguments: object) -> None:
+    devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
+    if len(devices) > 1:
+        places = " and ".join(sorted(map(str, devices)))
+        raise ValueError(
+            f"octavo.{operation}: the tensors are on {places}; move them to one device"
+        )
+
+
 def check_matrices(operation: str, name: str, tensor: torch.Tensor) -> None:
     if tensor.dim() < 2:
         raise ValueError(
@@ -49,13 +59,13 @@ def check_matrices(operation: str, name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def check_bias(operation: str, bias: torch.Tensor | None, columns: int) -> None:
+def check_bias(operation: str, bias: torch.Tensor | None, *shape: int) -> None:
     if bias is None:
         return
     check_tensor(operation, "bias", bias, FLOAT_DTYPES)
-    if bias.shape != (columns,):
+    if bias.shape != shape:
         raise ValueError(
-            f"octavo.{operation}: bias has the shape {list(bias.shape)}, but must be [{columns}]"
+            f"octavo.{operation}: bias has the shape {list(bias.shape)}, but must be {list(shape)}"
         )
 
 

@@ -51,6 +51,11 @@ def may_need_gradient(tensor: Tensor) -> bool:
     return torch.compiler.is_exporting() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
+def kept(is_needed: bool, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    """For `save_for_backward`: the tensors, or a None for each."""
+    return tensors if is_needed else (None,) * len(tensors)
+
+
 def unused_gradients(ctx: Any, gradient: Tensor, in_features: int) -> list[int]:
     """The positions of tensor inputs whose gradients `grad` or `backward(inputs=...)` would drop.
 

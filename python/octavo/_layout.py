@@ -20,6 +20,20 @@ def empty_codes(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tenso
     return like.new_empty_strided(shape, strides[::-1], dtype=dtype)
 
 
+def is_column_major(x: Tensor) -> bool:
+    return bool(x.stride(-2) < x.stride(-1))
+
+
+def empty_matrices(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, column_major: bool
+) -> Tensor:
+    """Only a stack may be column-major. Autograd copies a gradient that lies unlike its leaf."""
+    if not column_major:
+        return like.new_empty(size=shape, dtype=dtype)
+    _, rows, columns = shape
+    return like.new_empty_strided(shape, (rows * columns, 1, rows), dtype=dtype)
+
+
 def as_stack(x: Tensor) -> Tensor:
     """`x` with at most one leading dimension. Copies only if they aren't evenly spaced."""
     return x if x.dim() <= 3 else x.flatten(0, -3)

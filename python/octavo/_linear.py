@@ -1,6 +1,5 @@
-"""The FP8 linear function, with autograd."""
+"""The FP8 linear function, with autograd. Its formula also serves `grouped_linear`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,45 +8,46 @@ from torch import Tensor
 from octavo import _linear_passes
 from octavo._checks import FLOAT_DTYPES, check_layer, check_tensor
 from octavo._engine import (
-    entry_of,
     may_need_gradient,
     output_dtype,
-    refuse_function_transforms,
     refuse_second_derivative,
     unused_gradients,
 )
+from octavo._formula import Formula
+from octavo._layout import is_column_major
 from octavo._operator import is_direct
 from octavo._recipe import RECIPES, check_recipe
 
 _NO_GRADIENTS = (None,) * 3
-_FOR_OPTIONS = (None,) * 4
+_FOR_OPTIONS = (None,) * 5
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
-    x, weight, bias, recipe = inputs[:4]
+    x, weight, bias, recipe, _, _, offsets = inputs
     weight_scale: Tensor | None
     _, x_codes, x_scale, weight_scale = output
     needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
     ctx.settings = (
         recipe,
-        weight.shape[1],
+        weight.shape[-1],
         x.dtype,
         weight.dtype,
         bias.dtype if needs_bias else None,
+        offsets is not None and is_column_major(weight),
     )
     if not needs_x:
         weight = weight_scale = None
     if not needs_weight:
         x_codes = x_scale = None
-    ctx.save_for_backward(weight, weight_scale, x_codes, x_scale)
+    ctx.save_for_backward(weight, weight_scale, x_codes, x_scale, offsets)
 
 
 def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if gradient is None:
         return _NO_GRADIENTS + _FOR_OPTIONS
-    refuse_second_derivative("linear")
-    weight, weight_scale, x_codes, x_scale = ctx.saved_tensors
-    recipe, in_features, x_dtype, weight_dtype, bias_dtype = ctx.settings
+    weight, weight_scale, x_codes, x_scale, offsets = ctx.saved_tensors
+    refuse_second_derivative("linear" if offsets is None else "grouped_linear")
+    recipe, in_features, x_dtype, weight_dtype, bias_dtype, column_major = ctx.settings
     unused = unused_gradients(ctx, gradient, in_features)
     gradients = _linear_passes.backward(
         gradient,
@@ -59,36 +59,13 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
         weight_scale,
         x_scale,
         recipe,
+        offsets,
+        column_major,
     )
     return gradients + _FOR_OPTIONS
 
 
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
-    _save(ctx, inputs, output)
-    ctx.mark_non_differentiable(*(saved for saved in output[1:] if saved is not None))
-    ctx.set_materialize_grads(False)
-
-
-torch.library.register_autograd(
-    "octavo::linear_forward", _backward, setup_context=_save_for_operator
-)
-
-
-class _Linear(torch.autograd.Function):
-    """The operator's formula without the dispatcher, whose host time eager mode can't afford."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        """The last input is the function that runs the pass."""
-        output = inputs[-1](*inputs[:-1])
-        _save(ctx, inputs, output)
-        y: Tensor = output[0]
-        return y
-
-    backward = staticmethod(_backward)
-
-
-_enter: Callable[..., Tensor] = entry_of(_Linear)
+FORMULA = Formula("linear", _linear_passes.forward, _linear_passes.run_forward, _save, _backward)
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str) -> bool:
@@ -124,13 +101,9 @@ def linear(
     """
     if _is_usual(x, weight, bias, recipe):
         options = recipe, output_dtype(x), may_need_gradient(weight)
-        return _enter(x, weight, bias, *options, _linear_passes.run_forward)
+        return FORMULA.enter(x, weight, bias, *options, None, _linear_passes.run_forward)
     check_recipe("linear", recipe)
     check_tensor("linear", "x", x, FLOAT_DTYPES)
     check_layer("linear", x.shape, weight, bias)
-    arguments = x, weight, bias, recipe, output_dtype(x), may_need_gradient(weight)
-    if torch.compiler.is_compiling():
-        return _linear_passes.forward(*arguments)[0]
-    refuse_function_transforms("linear")
-    y: Tensor = _Linear.apply(*arguments, _linear_passes.forward)  # type: ignore[no-untyped-call]
-    return y
+    options = recipe, output_dtype(x), may_need_gradient(weight)
+    return FORMULA.apply("linear", x, weight, bias, *options, None)

@@ -1,4 +1,7 @@
-"""A linear layer's two passes as operators. Each is one call of the core."""
+"""A linear layer's two passes as operators. Each is one call of the core.
+
+With `offsets`, they are those of a grouped layer, whose weight and bias have one more dimension.
+"""
 
 import math
 
@@ -6,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo import _core, _host
-from octavo._layout import as_rows
+from octavo._layout import as_rows, empty_matrices
 from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
 
@@ -21,14 +24,16 @@ def _forward_outputs(
     recipe: str,
     dtype: torch.dtype,
     saves_input: bool = True,
+    offsets: Tensor | None = None,
 ) -> Outputs:
     *leading, in_features = x.shape
-    tokens, out_features = math.prod(leading), weight.shape[0]
+    tokens, out_features = math.prod(leading), weight.shape[-2]
+    groups = 0 if offsets is None else offsets.shape[0]
     y = x.new_empty(size=(*leading, out_features), dtype=dtype)
     x_codes = x_scale = None
     if saves_input:
-        x_codes, x_scale = empty_saved_input(x, tokens, in_features, recipe)
-    return y, x_codes, x_scale, empty_scale(x, out_features, in_features, recipe)
+        x_codes, x_scale = empty_saved_input(x, tokens, in_features, recipe, groups)
+    return y, x_codes, x_scale, empty_scale(x, out_features, in_features, recipe, groups)
 
 
 def run_forward(
@@ -38,17 +43,19 @@ def run_forward(
     recipe: str,
     dtype: torch.dtype,
     saves_input: bool = True,
+    offsets: Tensor | None = None,
 ) -> Outputs:
-    outputs = _forward_outputs(x, weight, bias, recipe, dtype, saves_input)
+    outputs = _forward_outputs(x, weight, bias, recipe, dtype, saves_input, offsets)
     y, x_codes, x_scale, weight_scale = outputs
-    layer = weight, bias, y, weight_scale
-    _core.project_forward(_host, RECIPES[recipe], (as_rows(x), x_codes, x_scale, None), (layer,))
+    source, layer = (as_rows(x), x_codes, x_scale, None), (weight, bias, y, weight_scale)
+    _core.project_forward(_host, RECIPES[recipe], source, (layer,), offsets)
     return outputs
 
 
 forward = operator(
     "linear_forward(Tensor x, Tensor weight, Tensor? bias, str recipe, ScalarType dtype, "
-    "bool saves_input=True) -> (Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
+    "bool saves_input=True, Tensor? offsets=None) -> "
+    "(Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
     _forward_outputs,
     differentiable=True,
 )(run_forward)
@@ -61,21 +68,29 @@ def _backward_outputs(
     x_dtype: torch.dtype,
     weight_dtype: torch.dtype,
     bias_dtype: torch.dtype | None,
-    *_: object,
+    weight_scale: Tensor | None,
+    x_scale: Tensor | None,
+    recipe: str,
+    offsets: Tensor | None = None,
+    column_major: bool = False,
 ) -> Gradients:
     *leading, out_features = gradient.shape
-    new = gradient.new_empty
-    return (
-        None if weight is None else new(size=(*leading, weight.shape[1]), dtype=x_dtype),
-        None if x_codes is None else new(size=(out_features, x_codes.shape[1]), dtype=weight_dtype),
-        None if bias_dtype is None else new(out_features, dtype=bias_dtype),
-    )
+    outer = (out_features,) if offsets is None else (offsets.shape[0], out_features)
+    x_gradient = weight_gradient = bias_gradient = None
+    if weight is not None:
+        x_gradient = gradient.new_empty(size=(*leading, weight.shape[-1]), dtype=x_dtype)
+    if x_codes is not None:
+        shape = *outer, x_codes.shape[1]
+        weight_gradient = empty_matrices(gradient, shape, weight_dtype, column_major)
+    if bias_dtype is not None:
+        bias_gradient = gradient.new_empty(size=outer, dtype=bias_dtype)
+    return x_gradient, weight_gradient, bias_gradient
 
 
 @operator(
     "linear_backward(Tensor gradient, Tensor? weight, Tensor? x_codes, ScalarType x_dtype, "
     "ScalarType weight_dtype, ScalarType? bias_dtype, Tensor? weight_scale, Tensor? x_scale, "
-    "str recipe) -> (Tensor, Tensor, Tensor)",
+    "str recipe, Tensor? offsets=None, bool column_major=False) -> (Tensor, Tensor, Tensor)",
     _backward_outputs,
 )
 def backward(
@@ -88,9 +103,14 @@ def backward(
     weight_scale: Tensor | None,
     x_scale: Tensor | None,
     recipe: str,
+    offsets: Tensor | None = None,
+    column_major: bool = False,
 ) -> Gradients:
     """dX if `weight` is given, dW if `x_codes` is, and the bias's gradient if `bias_dtype` is."""
-    outputs = _backward_outputs(gradient, weight, x_codes, x_dtype, weight_dtype, bias_dtype)
+    dtypes = x_dtype, weight_dtype, bias_dtype
+    outputs = _backward_outputs(
+        gradient, weight, x_codes, *dtypes, weight_scale, x_scale, recipe, offsets, column_major
+    )
     x_gradient, weight_gradient, bias_gradient = outputs
     _core.project_backward(
         _host,
@@ -98,5 +118,6 @@ def backward(
         (x_gradient, x_codes, x_scale, None),
         ((weight, weight_scale, weight_gradient, bias_gradient),),
         (as_rows(gradient),),
+        offsets,
     )
     return outputs

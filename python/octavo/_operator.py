@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 
 from octavo import _core
-from octavo._checks import PLAIN_TYPES
+from octavo._checks import PLAIN_TYPES, check_one_device
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,17 +40,12 @@ def operator(
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Registers a function under `schema`. `outputs` takes its arguments and only allocates."""
     name = schema.partition("(")[0]
-    # Users know the passes of a layer, fused or not, as `linear`.
-    operation = "linear" if name.endswith(("_forward", "_backward")) else name
+    # Users know a pass by its layer's name, and fused layers as `linear`.
+    operation = name.removesuffix("_forward").removesuffix("_backward").replace("fused", "linear")
 
     def outputs_on_one_device(*arguments: Any) -> Any:
-        devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
         # One meta tensor brings a call here, which would hand back memory that nothing wrote.
-        if len(devices) > 1:
-            places = " and ".join(sorted(map(str, devices)))
-            raise ValueError(
-                f"octavo.{operation}: the tensors are on {places}; move them to one device"
-            )
+        check_one_device(operation, *arguments)
         return outputs(*arguments)
 
     def register(function: Callable[..., Any]) -> Callable[Arguments, Result]:

@@ -19,8 +19,8 @@ def check_recipe(operation: str, recipe: object) -> None:
         )
 
 
-def empty_scale(like: Tensor, rows: int, columns: int, recipe: str) -> Tensor:
-    """For a weight, or for an input as it is saved."""
+def empty_scale(like: Tensor, rows: int, columns: int, recipe: str, groups: int = 0) -> Tensor:
+    """For a weight, a stack of `groups` weights, or an input as it is saved."""
     shape: tuple[int, ...]
     if recipe == "blockwise":
         down, across = scale_shape((rows, columns), (_BLOCK, _BLOCK))
@@ -28,15 +28,20 @@ def empty_scale(like: Tensor, rows: int, columns: int, recipe: str) -> Tensor:
         shape = torch.sym_max(down, 2), across
     else:
         shape = rows if recipe == "rowwise" else 1, 1
-    return like.new_empty(size=shape, dtype=torch.float32)
+    return like.new_empty(size=(groups, *shape) if groups else shape, dtype=torch.float32)
 
 
-def empty_saved_input(like: Tensor, rows: int, columns: int, recipe: str) -> tuple[Tensor, Tensor]:
+def empty_saved_input(
+    like: Tensor, rows: int, columns: int, recipe: str, groups: int = 0
+) -> tuple[Tensor, Tensor]:
     """Codes and scales."""
     if recipe == "blockwise":
-        # These serve dW alone, so they lie as it reads them. There is always a gap between columns,
-        # or torch.compile would make the token counts without one a case of their own.
-        strides = 1, (rows // _BLOCK + 1) * _BLOCK
+        # The core's `Groups::most_tiles`, which can't take a symbolic size. The core checks it.
+        padded_rows = (rows // _BLOCK + groups + 1) * _BLOCK
+        # These serve dW alone, so they lie as it reads them. Without groups there is always a gap
+        # between columns, or torch.compile would make token counts without one a case of their own.
+        strides = 1, padded_rows
+        rows = padded_rows if groups else rows
     else:
         strides = aligned_length(columns), 1
     codes = like.new_empty_strided((rows, columns), strides, dtype=torch.float8_e4m3fn)

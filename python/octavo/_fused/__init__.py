@@ -15,7 +15,16 @@ from octavo._fused.signature import MOST_LAYERS, Settings
 from octavo._linear import linear
 from octavo._recipe import check_recipe
 
-__all__ = ["ACTIVATIONS", "Norm", "can_fuse_gate", "can_fuse_norm", "gated_mlp", "project"]
+__all__ = [
+    "ACTIVATIONS",
+    "Norm",
+    "can_fuse_gate",
+    "can_fuse_norm",
+    "can_fuse_rows",
+    "check_activation",
+    "gated_mlp",
+    "project",
+]
 
 # The name by which users know these layers, for errors.
 _OPERATION = "linear"
@@ -35,6 +44,14 @@ class Norm(NamedTuple):
     weight_offset: float = 0.0
 
 
+def check_activation(operation: str, activation: object) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(
+            f"octavo.{operation}: activation is {activation!r}, but must be "
+            f"{one_of(tuple(ACTIVATIONS))}"
+        )
+
+
 def _suits_kernels(features: int, most: int) -> bool:
     return 0 < features <= most and features % _core.FUSED_WIDTH_MULTIPLE == 0
 
@@ -44,13 +61,18 @@ def can_fuse_gate(hidden_features: int) -> bool:
     return _suits_kernels(hidden_features, _core.MOST_GATED_FEATURES)
 
 
+def can_fuse_rows(features: int) -> bool:
+    """Whether the kernels that normalize, gather and sum rows take this width."""
+    return _suits_kernels(features, _core.MOST_NORM_FEATURES)
+
+
 def can_fuse_norm(x: Tensor, weight: Tensor) -> bool:
     """If not, the caller runs its own norm."""
     return (
         x.dtype == weight.dtype
         and weight.dim() == 1
         and x.shape[-1:] == weight.shape
-        and _suits_kernels(weight.shape[0], _core.MOST_NORM_FEATURES)
+        and can_fuse_rows(weight.shape[0])
     )
 
 
@@ -124,11 +146,7 @@ def gated_mlp(
     """down(activation(gate(x)) * up(x)), with the parameters in the order gate, up, down."""
     _check_input(x, norm, recipe)
     _check_counts(len(weights), len(biases), (3,))
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(
-            f"octavo.{_OPERATION}: activation is {activation!r}, but must be "
-            f"{one_of(tuple(ACTIVATIONS))}"
-        )
+    check_activation(_OPERATION, activation)
     gate, up, down = weights
     check_layer(_OPERATION, x.shape, gate, biases[0])
     check_layer(_OPERATION, x.shape, up, biases[1])

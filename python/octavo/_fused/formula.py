@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octavo._engine import (
     entry_of,
+    kept,
     refuse_function_transforms,
     refuse_second_derivative,
     unused_gradients,
@@ -29,10 +30,6 @@ from octavo._operator import is_direct
 _FOR_OPTIONS = (None,) * (len(Settings._fields) + 3)
 
 
-def _kept(is_needed: bool, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tensors if is_needed else (None,) * len(tensors)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> list[bool]:
     """Returns whether each layer's output is a result with a gradient."""
     tensors, needs = inputs[:INPUT_COUNT], ctx.needs_input_grad[:INPUT_COUNT]
@@ -52,14 +49,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> list[bo
     weights, scales = tensors[WEIGHTS], output[WEIGHT_SCALES]
     x_codes, x_scale, inverse_rms = output[OF_INPUT]
     ctx.save_for_backward(
-        *_kept(needs_input, *weights[:2]),
-        *_kept(needs_third_input, weights[2]),
-        *_kept(needs_input, *scales[:2]),
-        *_kept(needs_third_input, scales[2]),
-        *_kept(any(needs_weight[:2] if is_gated else needs_weight), x_codes, x_scale),
-        *_kept(needs_input and inverse_rms is not None, *tensors[:2], inverse_rms),
-        *_kept(is_gated and (needs_third_input or needs_weight[2]), *output[:2]),
-        *_kept(needs_weight[2], output[PRODUCT_SCALE]),
+        *kept(needs_input, *weights[:2]),
+        *kept(needs_third_input, weights[2]),
+        *kept(needs_input, *scales[:2]),
+        *kept(needs_third_input, scales[2]),
+        *kept(any(needs_weight[:2] if is_gated else needs_weight), x_codes, x_scale),
+        *kept(needs_input and inverse_rms is not None, *tensors[:2], inverse_rms),
+        *kept(is_gated and (needs_third_input or needs_weight[2]), *output[:2]),
+        *kept(needs_weight[2], output[PRODUCT_SCALE]),
     )
     return [False, False, True] if is_gated else has_gradient
 

@@ -1,0 +1,59 @@
+"""The FP8 linear function for rows that fall into groups."""
+
+from torch import Tensor
+
+from octavo import _linear
+from octavo._checks import FLOAT_DTYPES, INDEX_DTYPES, check_bias, check_one_device, check_tensor
+from octavo._engine import may_need_gradient, output_dtype
+from octavo._experts.checks import check_expert_count, check_recipe
+
+_OPERATION = "grouped_linear"
+
+
+def _check_tensors(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> None:
+    check_tensor(_OPERATION, "x", x, FLOAT_DTYPES)
+    check_tensor(_OPERATION, "weight", weight, FLOAT_DTYPES)
+    check_tensor(_OPERATION, "offsets", offsets, INDEX_DTYPES)
+    if x.ndim != 2 or weight.ndim != 3 or x.shape[1] != weight.shape[2]:
+        raise ValueError(
+            f"octavo.{_OPERATION}: x is {list(x.shape)} and weight is {list(weight.shape)}, but "
+            "they must be [rows, in_features] and [groups, out_features, in_features]; pass "
+            "weight.mT if it is stored the other way"
+        )
+    groups, out_features, _ = weight.shape
+    check_expert_count(_OPERATION, groups)
+    if offsets.shape != (groups,):
+        raise ValueError(
+            f"octavo.{_OPERATION}: offsets has the shape {list(offsets.shape)}, but must be "
+            f"[{groups}]: where each group's rows end, with no leading 0"
+        )
+    check_bias(_OPERATION, bias, groups, out_features)
+    check_one_device(_OPERATION, x, weight, offsets, bias)
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    recipe: str = "rowwise",
+) -> Tensor:
+    """`linear` with a weight and a bias for each group of consecutive rows.
+
+    Groups may have any size. Rows after the last group are zero in the output and in the gradient
+    of `x`. Offsets that fall, are negative or pass the last row are an error on the CPU. On a GPU,
+    where the host never reads them, they are clamped.
+
+    Args:
+        x: [rows, in_features], in float32, float16 or bfloat16.
+        weight: [groups, out_features, in_features], in any of those, with up to 4096 groups. It may
+            be a transposed view.
+        offsets: [groups], in int32 or int64 and on the device of `x`: where each group's rows end.
+        bias: [groups, out_features].
+        recipe: "rowwise" or "blockwise".
+    """
+    check_recipe(_OPERATION, recipe)
+    _check_tensors(x, weight, offsets, bias)
+    options = recipe, output_dtype(x), may_need_gradient(weight)
+    return _linear.FORMULA.apply(_OPERATION, x, weight, bias, *options, offsets)
