@@ -1,6 +1,7 @@
 """Comparisons. A NaN that wasn't expected fails each, and a failure names its first element."""
 
 import math
+import re
 
 import torch
 
@@ -106,3 +107,17 @@ def assert_column_sums(actual, terms, name="the sums"):
     sum_error = len(terms) * _FLOAT32_ROUNDING * terms.abs().sum(0)
     bound = sum_error + rounding_error(exact.abs() + sum_error, actual.dtype)
     assert_within(actual, exact, bound, name)
+
+
+def assert_registered_well(operator, *arguments):
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # The schema's check looks for changed inputs with allclose, which doesn't take FP8.
+    if all(getattr(argument, "dtype", None) != emulation.E4M3 for argument in arguments):
+        checks.append("test_schema")
+    outcomes = torch.library.opcheck(operator, arguments, test_utils=checks, raise_exception=False)
+    assert set(outcomes.values()) == {"SUCCESS"}, outcomes
+
+
+def pattern(message):
+    """Matches an error of Octavo's that starts so. In `message`, … stands for any text."""
+    return "^" + ".*".join(map(re.escape, f"octavo.{message}".split("…")))

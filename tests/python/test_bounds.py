@@ -7,14 +7,25 @@ The caching allocator would put tensors inside large blocks, where a stray acces
 References are computed on the CPU, which keeps the run short.
 """
 
+import pytest
 import torch
 
 import emulation
+import expert_passes
 import octavo
 from blocks import Block, assert_close, both_passes
 from checks import assert_product_of, assert_same_bits, assert_same_cast
+from expert_passes import (
+    assert_groups_match_emulation,
+    block_tensors,
+    expert_by_expert,
+    grouped_inputs,
+    grouped_layer,
+    placed,
+    run_grouped,
+)
 from octavo import codec
-from passes import Inputs, assert_matches_emulation, run
+from passes import Inputs, assert_matches_emulation, run, run_function
 from samples import A_GRANULARITIES, B_GRANULARITIES, GRANULARITIES, RECIPES, each, on, uneven
 
 # K = 48 has aligned rows, so the product reads those operands in place, up to their last byte.
@@ -71,6 +82,46 @@ def test_fused_blocks(device, recipe, activation, tokens, features, hidden):
     expected = both_passes(block.unfused, tensors, recipe)
     # Among so few values, one that rounds the other way in FP8 counts for much.
     assert_close(both_passes(block.fused, moved, recipe), expected, decibels=15)
+
+
+@each(
+    "sizes, rest, k, n",
+    [((1,), 0, 1, 1), ((0, 0), 0, 5, 3), ((20, 0, 12), 32, 48, 144), ((162, 0, 83, 0), 0, 131, 67)],
+)
+@each("is_transposed", [False, True])
+@each("recipe", expert_passes.RECIPES)
+def test_grouped_linear(device, recipe, is_transposed, sizes, rest, k, n):
+    inputs = grouped_inputs(sizes, k, n, rest=rest)
+    if is_transposed:
+        inputs = inputs._replace(weight=inputs.weight.mT.contiguous().mT)
+    results = run_grouped(inputs.to(device), sizes, recipe)
+    assert_groups_match_emulation(results, inputs, sizes, recipe)
+
+
+@pytest.mark.gpu
+@each(
+    "offsets, sizes",
+    [
+        ((30, 10, 140), (30, 0, 110)),
+        ((-5, -(2**40), 17), (0, 0, 17)),
+        ((17, 2**32 + 20, 25), (17, 133, 0)),
+        ((151, 2**31 - 1, 2**62), (150, 0, 0)),
+    ],
+)
+@each("recipe", expert_passes.RECIPES)
+def test_a_gpu_clamps_bad_offsets(recipe, offsets, sizes):
+    inputs = grouped_inputs(sizes, 48, 67, rest=150 - sum(sizes))
+    layer = grouped_layer(torch.tensor(offsets, device="cuda"), recipe)
+    assert_groups_match_emulation(run_function(layer, inputs.to("cuda")), inputs, sizes, recipe)
+
+
+@each("tokens, features, hidden", [(2, 8, 8), (17, 48, 144), (200, 136, 72)])
+@each("recipe", expert_passes.RECIPES)
+def test_a_block_of_experts(device, recipe, tokens, features, hidden):
+    tensors = block_tensors(tokens, features, hidden, experts=3)
+    tensors["indices"][::3, 1] = 3
+    results = both_passes(expert_passes.block, placed(tensors, device), recipe)
+    assert_close(results, both_passes(expert_by_expert, tensors, recipe), decibels=15)
 
 
 # A warp shares the first, a block holds the second, and a cluster the third.

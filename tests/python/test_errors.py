@@ -1,12 +1,11 @@
 """An error names the operation, the argument, what came, what was wanted, and any way out."""
 
-import re
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 import octavo
+from checks import pattern
 from emulation import E4M3, E5M2
 from octavo import Quantized, convert, linear, matmul, quantize, revert
 from samples import each, mlp
@@ -92,10 +91,6 @@ ON_TWO_DEVICES = {
     "linear with weight": lambda far: linear(X, W.to(far)),
     "linear with bias": lambda far: linear(X.to(far), W.to(far), W[:, 0]),
 }
-
-
-def pattern(message):
-    return "^" + ".*".join(map(re.escape, f"octavo.{message}".split("…")))
 
 
 @each("message", TYPE_ERRORS)

@@ -6,20 +6,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import octavo
+from checks import assert_registered_well
 from emulation import E4M3
 from passes import Inputs, run
 from samples import RECIPES, each, uneven
 
 operators = torch.ops.octavo
-
-
-def assert_registered_well(operator, *arguments):
-    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    # The schema's check looks for changed inputs with allclose, which doesn't take FP8.
-    if all(getattr(argument, "dtype", None) != E4M3 for argument in arguments):
-        checks.append("test_schema")
-    outcomes = torch.library.opcheck(operator, arguments, test_utils=checks, raise_exception=False)
-    assert set(outcomes.values()) == {"SUCCESS"}, outcomes
 
 
 @each("granularity", ["tensor", "row", "column", "row_tile", "column_tile", "block"])
