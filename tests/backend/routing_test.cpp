@@ -149,7 +149,7 @@ class Route : public OnEachDevice {
     const auto key = [&](std::int64_t i) { return exists(i) ? chosen[i] : c.experts; };
     Integers sorted(choices);
     std::iota(sorted.begin(), sorted.end(), 0);
-    std::ranges::stable_sort(sorted, {}, key);
+    std::ranges::sort(sorted, {}, [&](std::int64_t i) { return std::pair(key(i), i); });
     Integers rows(choices);
     Integers tokens(choices);
     for (std::int64_t row = 0; row < choices; ++row) {
