@@ -125,6 +125,16 @@ def cast_gradient(
     column_scales: Tensor,
     /,
 ) -> None: ...
+def multiply_grouped(
+    host: ModuleType,
+    x_codes: Tensor,
+    x_scale: Tensor,
+    weight_codes: Tensor,
+    weight_scale: Tensor,
+    offsets: Tensor,
+    y: Tensor,
+    /,
+) -> None: ...
 
 class Prediction:
     speedup: float

@@ -206,6 +206,17 @@ void run_gradient_cast(handle host, handle gradient, handle weight_scale, handle
   tensors.run(host, Workspace::none, [&](const Context& context) { cast_gradient(pass, context); });
 }
 
+void run_grouped_product(handle host, handle x_codes, handle x_scale, handle weight_codes,
+                         handle weight_scale, handle offsets, handle y) {
+  Tensors tensors("multiply_grouped");
+  const GroupedProduct product{
+      {tensors.matrix("x", x_codes), tensors.matrix("x_scale", x_scale)},
+      {tensors.stack("weight", weight_codes), tensors.stack("weight_scale", weight_scale)},
+      tensors.indices("offsets", offsets),
+      tensors.matrix("the output", y)};
+  tensors.run(host, [&](const Context& context) { multiply_grouped(product, context); });
+}
+
 }  // namespace
 
 void define_layers(nb::module_& module) {
@@ -232,6 +243,7 @@ void define_layers(nb::module_& module) {
              "layers"_a, "product"_a, "gradient"_a, "choices"_a = nb::none(),
              "choice_weight_gradient"_a = nb::none());
   module.def("cast_gradient", run_gradient_cast);
+  module.def("multiply_grouped", run_grouped_product);
 }
 
 }  // namespace octavo::bindings

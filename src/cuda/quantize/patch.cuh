@@ -163,9 +163,12 @@ struct Patch {
 
  private:
   /// Inlined eight times, this rare path would take registers from the common one.
-  __device__ __noinline__ static Chunk<T> load_awkward(const T* from, std::int64_t stride,
-                                                       int count, bool has_neighbours) {
-    __builtin_assume(__isGlobal(from));
+  __device__ __noinline__ static Chunk<T> load_awkward(const void* first_element,
+                                                       std::int64_t stride, int count,
+                                                       bool has_neighbours) {
+    // Given a pointer to codes, nvcc 13.0 emits a broken call for this.
+    __builtin_assume(__isGlobal(first_element));
+    const auto* const from = static_cast<const T*>(first_element);
     if (stride == 1 && has_neighbours) {
       const int bytes =
           static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % Chunk<T>::kAlignment);
