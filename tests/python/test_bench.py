@@ -283,15 +283,18 @@ class TestCommand:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            (["conv"], "'gemm', 'linear', 'grid', 'model', 'quantize' or 'codec'"),
+            (["conv"], "'gemm', 'linear', 'grid', 'model', 'experts', 'quantize' or 'codec'"),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),
             (["linear", "--shape", "2,3"], "tokens,in,out"),
             (["quantize", "--shape", "2,3,4,5"], "rows,columns or experts,rows,columns"),
-            (["--shape", "2,3,4,5,6"], "M,N,K for gemm"),
+            (["--shape", "2,3,4,5,6,7"], "M,N,K for gemm"),
             (["model", "--shape", "1,8,100,64", "--device", "cpu"], "a multiple of 64"),
             (["linear", "--without", "ao", "--device", "cpu"], "'torchao' or 'bf16'"),
             (["linear", "--without", "octavo", "--device", "cpu"], "none of Octavo's"),
+            (["experts", "--series", "rows"], "'layer', 'product', 'block'"),
+            (["gemm", "--series", "rows"], "only one each"),
+            (["experts", "--series", "block", "--shape", "2,3,4,5"], "experts,top,tokens"),
             (["--device", "tpu"], "cpu, cuda or cuda:N"),
         ],
     )

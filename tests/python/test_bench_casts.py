@@ -92,7 +92,7 @@ class TestWorkers:
     @pytest.mark.parametrize(("suite", "count"), [("quantize", 52 + 2), ("model", 2 * 4)])
     def test_jobs_can_be_sent_to_them(self, suite, count):
         cases = [case for series in SUITES[suite].series for case in series.plan([], GPU)]
-        jobs = [each.precompile for case in cases for each in case.contenders if each.precompile]
+        jobs = [job for case in cases for each in case.contenders for job in each.precompilations]
         assert len(pickle.loads(pickle.dumps(jobs))) == count
 
     def test_a_failing_job_stops_no_other(self, tmp_path, monkeypatch):

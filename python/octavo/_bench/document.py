@@ -43,6 +43,7 @@ def _case(series: Series, result: Result, unit: Unit, ceiling: float | None) -> 
         "shape": result.case.shape,
         "dtype": result.case.dtype_name,
         "variant": result.case.variant,
+        "predicted_ratio": result.case.predicted_ratio,
         "timings": {name: _timing(result, name, unit, ceiling) for name in result.timings},
         "left_out": result.left_out,
     }

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from octavo._bench.suite import Shape
+from octavo._bench.suite import Shape, ShapeError
 
 LAYERS = 2
 HEADS = 32
 KEY_VALUE_HEADS = 8
+# Rotary positions turn pairs of a head's features.
+_WIDTH_MULTIPLE = 2 * HEADS
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,30 @@ class Inputs:
     sin: Tensor
 
 
+def check_width(width: int) -> None:
+    if width % _WIDTH_MULTIPLE:
+        raise ShapeError(f"the width is {width}, but must be a multiple of {_WIDTH_MULTIPLE}")
+
+
+def attention_weights(width: int) -> int:
+    return 2 * width * (width + width * KEY_VALUE_HEADS // HEADS)
+
+
 def operations(shape: Shape) -> int:
     """Of the linear layers' three products. Attention isn't counted."""
     batch, length, width, hidden = shape
-    weights = 2 * width * (width + width * KEY_VALUE_HEADS // HEADS) + 3 * width * hidden
+    weights = attention_weights(width) + 3 * width * hidden
     return LAYERS * 3 * 2 * batch * length * weights
+
+
+def randomized(module: Module) -> Module:
+    """In bf16, with weights so large that the residual stream hides no layer's errors."""
+    for weight in module.bfloat16().parameters():
+        if weight.dim() > 1:
+            torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
+        else:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    return module
 
 
 def build(shape: Shape, device: torch.device, layers: int = LAYERS) -> tuple[Module, Inputs]:
@@ -47,13 +68,7 @@ def build(shape: Shape, device: torch.device, layers: int = LAYERS) -> tuple[Mod
         stack = ModuleList(llama.LlamaDecoderLayer(config, index) for index in range(layers))
         x, gradient = (torch.randn(batch, length, width, dtype=torch.bfloat16) for _ in range(2))
         cos, sin = llama.LlamaRotaryEmbedding(config).to(device)(x, torch.arange(length)[None])
-    # Large enough that the residual stream does not hide the errors of the layers.
-    for weight in stack.parameters():
-        if weight.dim() == 2:
-            torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
-        else:
-            torch.nn.init.uniform_(weight, 0.5, 1.5)
-    return stack.bfloat16(), Inputs(x.requires_grad_(), gradient, cos, sin)
+    return randomized(stack), Inputs(x.requires_grad_(), gradient, cos, sin)
 
 
 def run_layer(layer: Module, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:

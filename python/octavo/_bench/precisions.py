@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 from importlib import import_module
 
+import torch
 from torch.nn import Module
 
 from octavo import convert
@@ -22,6 +23,13 @@ def to_octavo_where_it_gains(tokens: int, module: Module) -> Module:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "octavo.convert left the model")
         return convert(module, tokens=tokens)
+
+
+def to_octavo_as_users_would(tokens: int, device: torch.device, module: Module) -> Module:
+    """A plain `convert` on a GPU. It would take no layer that a CPU can run, so there: all."""
+    if device.type == "cuda":
+        return to_octavo_where_it_gains(tokens, module)
+    return to_octavo("rowwise", module)
 
 
 def to_torchao(recipe: str, module: Module) -> Module:

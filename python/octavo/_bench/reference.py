@@ -20,11 +20,15 @@ def _sample_rows(count: int, device: torch.device) -> Tensor:
     return torch.tensor([*range(0, tail, _ROW_STEP), *range(tail, count)], device=device)
 
 
+def check_finite(name: str, result: Tensor) -> None:
+    if not result.isfinite().all():
+        raise WrongResultError(f"{name} is not finite")
+
+
 def _check_form(name: str, result: Tensor, wanted: list[int]) -> None:
     if list(result.shape) != wanted:
         raise WrongResultError(f"{name} has the shape {list(result.shape)}, but must be {wanted}")
-    if not result.isfinite().all():
-        raise WrongResultError(f"{name} is not finite")
+    check_finite(name, result)
 
 
 def _decibels(error: Tensor, expected: Tensor) -> float:

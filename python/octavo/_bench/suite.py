@@ -14,6 +14,8 @@ Decibels = dict[str, float]
 SUSTAINED_TURN_SECONDS = 0.03
 # For dozens of cases in a row, which keep the card under load between them.
 SHORT_TURN_SECONDS = 0.02
+# The same, where each step keeps the card busy for milliseconds.
+BRIEF_TURN_SECONDS = 0.012
 
 
 def words(*parts: str | None) -> str:
@@ -51,8 +53,8 @@ class Contender:
     """Draws inputs of its own, so that what another contender left in memory can't pass a check."""
     peer: bool = False
     """A peer that fails is left out. Any other failure ends the run."""
-    precompile: Callable[[], None] | None = None
-    """Fills the compiler's cache on disk for `prepare`. It may run in another process."""
+    precompilations: Sequence[Callable[[], None]] = ()
+    """They fill a compiler's cache on disk for `prepare`. Each may run in another process."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Case:
     dtype: torch.dtype | None = None
     variant: str | None = None
     """What else sets the case apart from others of its shape."""
+    predicted_ratio: float | None = None
+    """The cost model's, in a series with one comparison."""
 
     @property
     def dtype_name(self) -> str | None:
@@ -109,6 +113,8 @@ class Series:
     """Whether Octavo's rates are also given as shares of the ceiling."""
     name: str | None = None
     """Needed where a suite has several."""
+    needs: str | None = None
+    """A package that Octavo doesn't depend on, without which no contender can run."""
 
     def plan(self, shapes: Sequence[Shape], device: torch.device) -> list[Case]:
         """The cases for those of `shapes` that fit the axes or, given none, for the usual ones."""
@@ -122,8 +128,6 @@ class Suite:
     name: str
     unit: Unit
     series: Sequence[Series]
-    needs: str | None = None
-    """A package that Octavo doesn't depend on, without which no contender can run."""
     compilations_per_worker: int = 3
     """How many take as long as starting a process for them."""
 

@@ -20,7 +20,6 @@ from octavo._bench.results import (
 from octavo._bench.suite import GIGABYTES, Series, Suite, Unit, words
 
 _ABSENT = "-"
-_PLAIN_MODEL = "bf16 eager"
 
 
 def _figure(value: float) -> str:
@@ -44,6 +43,15 @@ def _speed(result: Result, name: str, unit: Unit) -> tuple[str, str]:
     if name not in result.timings:
         return _ABSENT, _ABSENT
     return _figure(result.timings[name].median * 1e6), _figure(result.rate(name, unit))
+
+
+def _spread(result: Result, *names: str) -> str:
+    return f"{max(result.timings[name].spread for name in names if name in result.timings):.1%}"
+
+
+def _ratio(result: Result, ours: str, peer: str) -> str:
+    ratio = result.ratio(ours, peer)
+    return _ABSENT if ratio is None else f"{ratio:.3f}"
 
 
 def _shares(axes: str, results: Sequence[Result], ours: str, ceiling: float | None) -> Table:
@@ -70,19 +78,30 @@ def _shares(axes: str, results: Sequence[Result], ours: str, ceiling: float | No
 def _comparison(axes: str, unit: Unit, results: Sequence[Result], ours: str, peer: str) -> Table:
     table = _table(axes, "octavo us", unit.name, "peer us", unit.name, "spread", "ratio")
     for result in results:
-        ratio = result.ratio(ours, peer)
-        spread = max(result.timings[name].spread for name in (ours, peer) if name in result.timings)
         table.add_row(
             result.case.label,
             *_speed(result, ours, unit),
             *_speed(result, peer, unit),
-            f"{spread:.1%}",
-            _ABSENT if ratio is None else f"{ratio:.3f}",
+            _spread(result, ours, peer),
+            _ratio(result, ours, peer),
         )
     if summary := summarize(results, ours, peer):
         table.add_section()
         for label, ratio in zip(("geometric mean", "worst"), summary, strict=True):
             table.add_row(label, *[""] * (len(table.columns) - 2), f"{ratio:.3f}")
+    return table
+
+
+def _predictions(axes: str, unit: Unit, results: Sequence[Result], ours: str, peer: str) -> Table:
+    table = _table(axes, "octavo us", "peer us", "spread", "ratio", "predicted")
+    for result in results:
+        table.add_row(
+            result.case.label,
+            *(_speed(result, name, unit)[0] for name in (ours, peer)),
+            _spread(result, ours, peer),
+            _ratio(result, ours, peer),
+            f"{result.case.predicted_ratio:.2f}",
+        )
     return table
 
 
@@ -100,15 +119,17 @@ def _signal_to_noise(title: str, results: Sequence[Result]) -> Group:
 
 def _saved_memory(title: str, results: Sequence[Result]) -> Group:
     table = _table("contender", *(text for result in results for text in (result.case.label, "")))
-    for name in dict.fromkeys(name for result in results for name in result.timings):
+    names = dict.fromkeys(name for result in results for name in result.timings)
+    baseline = next((name for name in names if name.startswith("bf16")), "bf16")
+    for name in names:
         cells = []
         for result in results:
             saved = {each: timing.saved_bytes for each, timing in result.timings.items()}
-            own, plain = saved.get(name), saved.get(_PLAIN_MODEL)
+            own, plain = saved.get(name), saved.get(baseline)
             cells.append(_figure(own / 2**20) if own else _ABSENT)
             cells.append(f" {own / plain:.3f}" if own and plain else _ABSENT)
         table.add_row(name, *cells)
-    return Group(f"{title}: MiB saved for backward, and its share of {_PLAIN_MODEL}'s", table)
+    return Group(f"{title}: MiB saved for backward, and its share of {baseline}'s", table)
 
 
 def _left_out(title: str, results: Sequence[Result]) -> Group:
@@ -137,7 +158,8 @@ def series_tables(
         # Without its peer, a table is of use only if no other has Octavo's times.
         if entered and (ours not in shown or summarize(results, ours, peer)):
             shown.add(ours)
-            table = _comparison(axes, suite.unit, _entered(entered, peer) or entered, ours, peer)
+            tabulate = _predictions if entered[0].case.predicted_ratio else _comparison
+            table = tabulate(axes, suite.unit, _entered(entered, peer) or entered, ours, peer)
             yield Group(f"{title}: {ours} beside {peer}", table)
     timings = [timing for result in results for timing in result.timings.values()]
     if any(timing.saved_bytes for timing in timings):

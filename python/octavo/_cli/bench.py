@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -33,11 +34,13 @@ def _parse_shape(text: str) -> Shape:
     return tuple(map(int, text.split(",")))
 
 
-def _choose_suites(names: Sequence[str], shapes: Sequence[Shape]) -> list[Suite]:
+def _choose_suites(
+    names: Sequence[str], series: Sequence[str], shapes: Sequence[Shape]
+) -> list[Suite]:
     for name in names:
         if name not in SUITES:
             fail("bench", f"the suite is '{name}', but must be {one_of(tuple(SUITES))}")
-    suites = [SUITES[name] for name in dict.fromkeys(names or SUITES)]
+    suites = _choose_series([SUITES[name] for name in dict.fromkeys(names or SUITES)], series)
     if shapes and not names:
         suites = [suite for suite in suites if any(map(suite.takes, shapes))]
     for shape in shapes:
@@ -48,17 +51,34 @@ def _choose_suites(names: Sequence[str], shapes: Sequence[Shape]) -> list[Suite]
                 fail(
                     "bench", f"--shape has {len(shape)} sizes, but {suite.name} takes {suite.forms}"
                 )
-    return [suite for suite in suites if _is_installed(suite, asked_for=bool(names or shapes))]
+    return suites
 
 
-def _is_installed(suite: Suite, asked_for: bool) -> bool:
-    if suite.needs is None or find_spec(suite.needs):
-        return True
-    lack = f"{suite.name} needs {suite.needs}; pip install {suite.needs}"
-    if asked_for:
-        fail("bench", lack)
-    note(f"Leaving out a suite: {lack}")
-    return False
+def _choose_series(suites: Sequence[Suite], names: Sequence[str]) -> list[Suite]:
+    known = tuple(dict.fromkeys(one.name for suite in suites for one in suite.series if one.name))
+    for name in names:
+        if name not in known:
+            wanted = f"must be {one_of(known)}" if known else "those suites have only one each"
+            fail("bench", f"--series is '{name}', but {wanted}")
+    return [
+        replace(suite, series=kept)
+        for suite in suites
+        if (kept := [series for series in suite.series if not names or series.name in names])
+    ]
+
+
+def _runnable(name: str, plan: Plan, asked_for: bool) -> Plan:
+    """Drops the series whose package is missing. That may not be all that was asked for."""
+    kept = [
+        (series, cases) for series, cases in plan if not series.needs or find_spec(series.needs)
+    ]
+    for series, _ in plan:
+        if series.needs and not find_spec(series.needs):
+            lack = f"{words(name, series.name)} needs {series.needs}; pip install {series.needs}"
+            if asked_for and not kept:
+                fail("bench", lack)
+            note(f"Left out: {lack}")
+    return kept
 
 
 def _plan(suite: Suite, shapes: Sequence[Shape], device: torch.device) -> Plan:
@@ -75,7 +95,10 @@ def _contenders(plan: Plan) -> list[Contender]:
 
 
 def _leave_out(plans: dict[str, Plan], unwanted: Sequence[str]) -> dict[str, Plan]:
-    """Drops the contenders with such a word in their names, and what has none of Octavo's left."""
+    """Drops the contenders with such a word in their names, and what has none of Octavo's left.
+
+    A series that is named after a peer goes with it.
+    """
     names = [contender.name for plan in plans.values() for contender in _contenders(plan)]
     known = tuple(dict.fromkeys(word for name in names for word in name.split()))
     for word in unwanted:
@@ -87,7 +110,11 @@ def _leave_out(plans: dict[str, Plan], unwanted: Sequence[str]) -> dict[str, Pla
         return [case for case in thinned if not all(each.peer for each in case.contenders)]
 
     plans = {
-        name: [(series, kept) for series, cases in plan if (kept := remaining(cases))]
+        name: [
+            (series, kept)
+            for series, cases in plan
+            if series.name not in unwanted and (kept := remaining(cases))
+        ]
         for name, plan in plans.items()
     }
     if not any(plans.values()):
@@ -113,8 +140,8 @@ def _run_series(
 
 
 def _run_suite(suite: Suite, plan: Plan, device: torch.device, ceiling: float | None) -> Json:
-    if jobs := [each.precompile for each in _contenders(plan) if each.precompile]:
-        note(f"{suite.name}: compiling {len(jobs)} functions")
+    if jobs := [job for each in _contenders(plan) for job in each.precompilations]:
+        note(f"{suite.name}: compiling, in {len(jobs)} parts")
         run_in_workers(jobs, suite.compilations_per_worker)
 
     out = console()
@@ -162,6 +189,10 @@ def bench(
         list[str] | None,
         typer.Option(metavar="A,B,...", help=f"Replaces the usual shapes; repeatable. {_AXES}."),
     ] = None,
+    series: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Runs only that series of a suite; repeatable."),
+    ] = None,
     without: Annotated[
         list[str] | None,
         typer.Option(
@@ -178,11 +209,16 @@ def bench(
 ) -> None:
     """Check, then time, Octavo beside its peers."""
     shapes = [_parse_shape(text) for text in shape or ()]
-    chosen = _choose_suites(suites or (), shapes)
+    chosen = _choose_suites(suites or (), series or (), shapes)
     # This also keeps what a peer prints out of the document.
     with redirect_stdout(sys.stderr if json else sys.stdout):
         target = choose_device("bench", device)
-        plans = {suite.name: _plan(suite, shapes, target) for suite in chosen}
+        asked_for = bool(suites or series or shapes)
+        plans = {
+            suite.name: plan
+            for suite in chosen
+            if (plan := _runnable(suite.name, _plan(suite, shapes, target), asked_for))
+        }
         document = _run(_leave_out(plans, without or ()), target)
     if json:
         print_json(document)

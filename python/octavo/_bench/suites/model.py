@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from octavo._bench import llama
 from octavo._bench.compiling import compile_beside_others, fill_cache
-from octavo._bench.precisions import to_bf16, to_octavo, to_octavo_where_it_gains, to_torchao
+from octavo._bench.precisions import to_bf16, to_octavo_as_users_would, to_torchao
 from octavo._bench.reference import check_close
 from octavo._bench.saved_memory import saved_bytes
 from octavo._bench.suite import (
@@ -19,7 +19,6 @@ from octavo._bench.suite import (
     Decibels,
     Series,
     Shape,
-    ShapeError,
     Suite,
     Trial,
 )
@@ -28,8 +27,6 @@ from octavo._bench.timers import Outputs, WallClock
 # The worst gradient has about 37 dB in bf16, and 16 in FP8.
 _BF16_FLOOR_DB = 25
 _FP8_FLOOR_DB = 10
-# Rotary positions turn pairs of a head's features.
-_WIDTH_MULTIPLE = 2 * llama.HEADS
 
 
 @dataclass(frozen=True)
@@ -74,15 +71,8 @@ def precompile(task: Task) -> None:
 
 def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
     batch, length, width, _ = shape
-    if width % _WIDTH_MULTIPLE:
-        raise ShapeError(f"the width is {width}, but must be a multiple of {_WIDTH_MULTIPLE}")
-    on_gpu = device.type == "cuda"
-    # No layer that a CPU can run would be taken.
-    ours = (
-        partial(to_octavo_where_it_gains, batch * length)
-        if on_gpu
-        else partial(to_octavo, "rowwise")
-    )
+    llama.check_width(width)
+    ours = partial(to_octavo_as_users_would, batch * length, device)
     tasks = {
         "octavo": Task(shape, device, ours, _FP8_FLOOR_DB),
         "bf16": Task(shape, device, to_bf16, _BF16_FLOOR_DB),
@@ -93,10 +83,10 @@ def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
     for name, task in tasks.items():
         peer = name != "octavo"
         contenders.append(Contender(f"{name} eager", partial(trial, task, False), peer))
-        if on_gpu:
+        if device.type == "cuda":
             prepare = partial(trial, task, True)
             contenders.append(
-                Contender(f"{name} compiled", prepare, peer, partial(precompile, task))
+                Contender(f"{name} compiled", prepare, peer, [partial(precompile, task)])
             )
     yield Case(shape, llama.operations(shape), contenders)
 
@@ -113,5 +103,6 @@ _SERIES = Series(
         *(("octavo compiled", f"{peer} compiled") for peer in _PEERS),
     ],
     gpu_timer=WallClock,
+    needs="transformers",
 )
-SUITE = Suite("model", TERAFLOPS, [_SERIES], needs="transformers", compilations_per_worker=1)
+SUITE = Suite("model", TERAFLOPS, [_SERIES], compilations_per_worker=1)

@@ -50,7 +50,7 @@ def _torch(task: Task) -> Contender:
     if task.device.type == "cpu":
         return Contender(_EAGER, partial(eager_trial, task), peer=True)
     prepare = partial(compiled_trial, task)
-    return Contender(_COMPILED, prepare, peer=True, precompile=partial(precompile, task))
+    return Contender(_COMPILED, prepare, peer=True, precompilations=[partial(precompile, task)])
 
 
 def _row_cases(shape: Shape, device: torch.device) -> Iterator[Case]:

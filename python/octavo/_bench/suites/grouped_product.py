@@ -1,0 +1,77 @@
+"""The series of `experts` that times the forward product alone, on operands in FP8."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from octavo import Quantized, _core, _host, quantize
+from octavo._bench.groups import check_groups, equal_sizes, offsets_of
+from octavo._bench.suite import Case, Contender, Series, Shape, Trial
+from octavo._bench.suites.grouped_layer import AXES, CPU_SHAPES, GPU_SHAPES
+from octavo._bench.timers import Call, GraphReplay, Outputs, input_sets
+
+# Against the operands as they are stored, so only the sum and the bf16 result are rounded.
+_FLOOR_DB = 40
+
+
+def _octavo_call(x: Quantized, weight: Quantized, offsets: Tensor) -> Call:
+    def call() -> Outputs:
+        y = x.data.new_empty(x.shape[0], weight.shape[1], dtype=torch.bfloat16)
+        _core.multiply_grouped(_host, x.data, x.scale, weight.data, weight.scale, offsets, y)
+        return (y,)
+
+    return call
+
+
+def _torch_call(x: Quantized, weight: Quantized, offsets: Tensor) -> Call:
+    if x.data.is_cpu:
+        raise ValueError("PyTorch has no grouped FP8 product on the CPU")
+    scales = x.scale.squeeze(-1).contiguous(), weight.scale.squeeze(-1).contiguous()
+    product = partial(torch._scaled_grouped_mm, x.data, weight.data.mT, *scales, offsets)
+    return lambda: (product(out_dtype=torch.bfloat16, use_fast_accum=False),)
+
+
+def _trial(
+    make_call: Callable[[Quantized, Quantized, Tensor], Call], shape: Shape, device: torch.device
+) -> Trial:
+    experts, tokens, out_features, in_features = shape
+    sizes = equal_sizes(tokens, experts)
+    offsets = offsets_of(sizes, device)
+
+    def draw(*rows: int) -> Quantized:
+        return quantize(torch.randn(*rows, in_features, dtype=torch.bfloat16, device=device))
+
+    count = input_sets((tokens + experts * out_features) * in_features, device)
+    sets = [(draw(tokens), draw(experts, out_features)) for _ in range(count)]
+
+    def operands(group: int, rows: slice) -> tuple[Tensor, Tensor]:
+        x, weight = sets[0]
+        real_weight = weight.data[group].float() * weight.scale[group]
+        return x.data[rows].float() * x.scale[rows], real_weight.mT
+
+    return Trial(
+        [make_call(x, weight, offsets) for x, weight in sets],
+        lambda outputs: {"Y": check_groups("Y", outputs[0], sizes, operands, _FLOOR_DB)},
+    )
+
+
+def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
+    contenders = [
+        Contender("octavo row", partial(_trial, _octavo_call, shape, device)),
+        Contender("torch row", partial(_trial, _torch_call, shape, device), peer=True),
+    ]
+    yield Case(shape, 2 * math.prod(shape[1:]), contenders)
+
+
+SERIES = Series(
+    name="product",
+    axes=AXES,
+    gpu_shapes=GPU_SHAPES,
+    cpu_shapes=CPU_SHAPES,
+    cases=_cases,
+    comparisons=[("octavo row", "torch row")],
+    gpu_timer=GraphReplay,
+)
