@@ -1,16 +1,17 @@
-"""Makes the table and the heat map of "Will my model gain?"."""
+"""Makes the tables and the heat map of "Will my model gain?"."""
 
 import argparse
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from files import ROOT, read_json, write_whole
 from octavo import _core
+from octavo._bench.mixtures import FAMILIES, Sizes
 from octavo._bench.suites.grid import FORCED, TAKEN
 
 PAGES = (ROOT / "docs/will-my-model-gain.md", ROOT / "README.md")
@@ -18,8 +19,12 @@ HEAT_MAP = ROOT / "docs/gain.svg"
 TABLE_HEAD = (
     "| tokens a call | smallest square layer | smallest transformer | all of its layers from |"
 )
+EXPERTS_TABLE_HEAD = (
+    "| experts of | experts | top | width | hidden | tokens an expert | tokens a call |"
+)
 TOKENS = (1024, 2048, 4096, 8192, 16384, 32768, 65536)
 _WIDTHS = range(16384, 0, -256)
+_TOKENS_EACH = range(16384, 0, -32)
 _RECIPE = _core.Recipe.rowwise
 
 
@@ -43,16 +48,41 @@ def _least_width(gains: Callable[[int, int], bool], tokens: int) -> str:
     return f"{gaining[-1]} wide" if gaining else "none"
 
 
+def _markdown(head: str, rows: Iterable[Sequence[object]]) -> str:
+    rule = ["---"] * (head.count("|") - 1)
+    return "".join([f"{head}\n", *(f"| {' | '.join(map(str, row))} |\n" for row in [rule, *rows])])
+
+
 def table() -> str:
     rules = _layer_gains, _mlp_gains, _every_part_gains
-    rows = ([str(tokens), *(_least_width(rule, tokens) for rule in rules)] for tokens in TOKENS)
-    lines = [TABLE_HEAD, "| --- | --- | --- | --- |", *(f"| {' | '.join(row)} |" for row in rows)]
-    return "\n".join(lines) + "\n"
+    rows = ([tokens, *(_least_width(rule, tokens) for rule in rules)] for tokens in TOKENS)
+    return _markdown(TABLE_HEAD, rows)
+
+
+def _least_tokens(sizes: Sizes) -> tuple[object, object]:
+    """From which on the experts gain: for each of them, and in a call."""
+    experts, top, _, width, hidden = sizes
+
+    def gains(each: int) -> bool:
+        tokens = each * experts // top
+        return _core.predict_experts(_RECIPE, tokens, experts, top, width, hidden, True, True).gains
+
+    gaining = list(itertools.takewhile(gains, _TOKENS_EACH))
+    return (gaining[-1], gaining[-1] * experts // top) if gaining else ("none", "none")
+
+
+def experts_table() -> str:
+    def row(name: str, sizes: Sizes) -> Sequence[object]:
+        return name, sizes.experts, sizes.top, sizes.width, sizes.hidden, *_least_tokens(sizes)
+
+    return _markdown(EXPERTS_TABLE_HEAD, (row(each.model, each.usual) for each in FAMILIES))
 
 
 def with_table(page: str) -> str:
-    """The page, with today's table in the place of any that has its head."""
-    return re.sub(rf"{re.escape(TABLE_HEAD)}\n(\|.*\n)*", lambda _: table(), page)
+    """The page, with today's tables in the place of any that have their heads."""
+    for head, text in (TABLE_HEAD, table()), (EXPERTS_TABLE_HEAD, experts_table()):
+        page = re.sub(rf"{re.escape(head)}\n(\|.*\n)*", text, page)
+    return page
 
 
 class Cell(NamedTuple):
@@ -128,7 +158,7 @@ def heat_map(grid: Grid) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    printing = commands.add_parser("table", help="prints the cost model's table")
+    printing = commands.add_parser("table", help="prints the cost model's tables")
     printing.add_argument("--update", action="store_true", help="also in the page and the README")
     drawing = commands.add_parser("heat-map", help="draws what `octavo bench grid --json` printed")
     drawing.add_argument("grid", type=Path, metavar="GRID.json")
@@ -139,7 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         grid = read_json(options.grid, "octavo bench grid --json", _parse_grid)
         write_whole(options.out, heat_map(grid))
         return
-    print(table(), end="")
+    print(table(), experts_table(), sep="\n", end="")
     for page in PAGES if options.update else ():
         write_whole(page, with_table(page.read_text(encoding="utf-8")))
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from calibration.measurements import METHODS, Machine
-from calibration.shapes import HOST_BOUND
+from calibration.measurements import EXPERT_METHODS, METHODS, Machine, Subject
+from calibration.shapes import EXPERT_HOST_BOUND, HOST_BOUND
 from octavo import _core
 
 Vector = NDArray[np.float64]
 
-# A factor of e costs as much as one time that is off by this share. It holds at 1 the factors
-# that the measurements say little about.
-_PULL_TO_NOMINAL = 0.05
+# A factor of e costs as much as one time that is off by this share. It holds where they start the
+# factors that the measurements say little about.
+_PULL_TO_START = 0.05
 # Beyond this share an error counts in proportion, not squared: a disturbed time bends little.
 _OUTLIER = 0.05
 _STEPS = 60
@@ -42,10 +42,10 @@ class Fit:
     """How many times as long as the factors say each machine's host takes."""
 
 
-def _host_scales(machines: Sequence[Machine]) -> list[float]:
+def _host_scales(machines: Sequence[Machine], host_bound: Sequence[Subject]) -> list[float]:
     times = [
         statistics.geometric_mean(
-            seconds for block in HOST_BOUND for seconds in machine.seconds[block].values()
+            seconds for block in host_bound for seconds in machine.seconds[block].values()
         )
         for machine in machines
     ]
@@ -59,36 +59,48 @@ def _minimize(errors: Callable[[Vector], Vector], count: int) -> Vector:
         here = errors(point)
         slopes = np.stack([errors(point + _DIFFERENCE * axis) - here for axis in identity], axis=1)
         weights = np.sqrt(_OUTLIER / np.maximum(np.abs(here), _OUTLIER))
-        matrix = np.vstack([slopes / _DIFFERENCE * weights[:, None], _PULL_TO_NOMINAL * identity])
-        target = np.concatenate([here * weights, _PULL_TO_NOMINAL * point])
+        matrix = np.vstack([slopes / _DIFFERENCE * weights[:, None], _PULL_TO_START * identity])
+        target = np.concatenate([here * weights, _PULL_TO_START * point])
         point = point - _STEP_LENGTH * np.linalg.lstsq(matrix, target, rcond=None)[0]
     return point
 
 
-def _fit_method(method: str, machines: Sequence[Machine], host_scales: Sequence[float]) -> Factors:
+def _fit_method(
+    method: str, machines: Sequence[Machine], host_scales: Sequence[float], start: Factors
+) -> Factors:
     samples = [
         (block.work(method), host_scale, seconds[method])
         for machine, host_scale in zip(machines, host_scales, strict=True)
         for block, seconds in machine.seconds.items()
     ]
-    terms = samples[0][0]
 
     def factors_at(logarithms: Vector) -> Factors:
         values = map(math.exp, logarithms)
-        device = {term: next(values) for term in terms.device}
-        return Factors(device, {term: next(values) for term in terms.host})
+        device = {term: factor * next(values) for term, factor in start.device.items()}
+        return Factors(device, {term: factor * next(values) for term, factor in start.host.items()})
 
     def errors(logarithms: Vector) -> Vector:
         factors = factors_at(logarithms)
         return np.log([factors.seconds(work, scale) / seconds for work, scale, seconds in samples])
 
-    return factors_at(_minimize(errors, len(terms.device) + len(terms.host)))
+    return factors_at(_minimize(errors, len(start.device) + len(start.host)))
 
 
 def fit(machines: Sequence[Machine]) -> Fit:
     """Cards share the device's factors. Hosts share theirs up to a scale."""
-    scales = _host_scales(machines)
-    return Fit({method: _fit_method(method, machines, scales) for method in METHODS}, scales)
+    scales = _host_scales(machines, HOST_BOUND)
+    terms = HOST_BOUND[0].work(METHODS[0])
+    nominal = Factors(dict.fromkeys(terms.device, 1), dict.fromkeys(terms.host, 1))
+    return Fit({each: _fit_method(each, machines, scales, nominal) for each in METHODS}, scales)
+
+
+def fit_experts(machines: Sequence[Machine], dense: Fit) -> Fit:
+    """Starts from the dense layers' factors, which stay if there are no measurements."""
+    starts = {method: dense.factors[method] for method in EXPERT_METHODS}
+    if not machines:
+        return Fit(starts, [])
+    scales = _host_scales(machines, EXPERT_HOST_BOUND)
+    return Fit({each: _fit_method(each, machines, scales, starts[each]) for each in starts}, scales)
 
 
 def slow_host(fitted: Fit, slow_layer_seconds: float) -> float:

@@ -3,19 +3,28 @@
 import json
 import math
 import re
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, astuple, dataclass, field, fields
+from typing import Any, ClassVar
 
 from octavo import _core
+from octavo._bench.mixtures import Sizes
+from octavo._bench.suites import grouped_layer
 from octavo._recipe import RECIPES
 
 BF16 = "bf16"
 METHODS = (BF16, *RECIPES)
+EXPERT_METHODS = (BF16, *grouped_layer.RECIPES)
+
+
+def _recipe_of(method: str) -> _core.Recipe | None:
+    return None if method == BF16 else RECIPES[method]
 
 
 @dataclass(frozen=True)
 class Block:
     """Projections of one input to each of `widths`, or a gated MLP with that one hidden width."""
+
+    methods: ClassVar[tuple[str, ...]] = METHODS
 
     tokens: int
     features: int
@@ -35,7 +44,7 @@ class Block:
         return ",".join(map(str, self.shape)) + " norm" * self.normalized + " MLP" * self.gated
 
     def work(self, method: str) -> _core.StepWork:
-        recipe = None if method == BF16 else RECIPES[method]
+        recipe = _recipe_of(method)
         sizes = self.tokens, self.features
         if self.gated:
             (hidden,) = self.widths
@@ -44,10 +53,72 @@ class Block:
 
 
 @dataclass(frozen=True)
+class GroupedLayer:
+    methods: ClassVar[tuple[str, ...]] = EXPERT_METHODS
+
+    experts: int
+    rows: int
+    out_features: int
+    in_features: int
+
+    def __str__(self) -> str:
+        return ",".join(map(str, astuple(self))) + " grouped"
+
+    def work(self, method: str) -> _core.StepWork:
+        sizes = self.rows, self.experts, self.in_features, self.out_features
+        return _core.grouped_layer_work(_recipe_of(method), *sizes)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated ones, of which each token goes to `top`."""
+
+    methods: ClassVar[tuple[str, ...]] = EXPERT_METHODS
+
+    experts: int
+    top: int
+    tokens: int
+    width: int
+    hidden: int
+    fused: bool = True
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.experts, self.top, self.tokens, self.width, self.hidden)
+
+    @property
+    def core_arguments(self) -> tuple[int, int, int, int, int, bool, bool]:
+        return self.tokens, self.experts, self.top, self.width, self.hidden, True, self.fused
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.sizes)) + " composed" * (not self.fused)
+
+    def work(self, method: str) -> _core.StepWork:
+        return _core.experts_work(_recipe_of(method), *self.core_arguments)
+
+
+Subject = Block | GroupedLayer | Experts
+
+
+def _subject_of(entry: Any) -> Subject:
+    if "widths" in entry:
+        sizes = entry["tokens"], entry["features"], tuple(entry["widths"])
+        return Block(*sizes, entry["normalized"], entry["gated"])
+    kind = Experts if "top" in entry else GroupedLayer
+    return kind(*(entry[each.name] for each in fields(kind)))
+
+
+@dataclass(frozen=True)
 class Machine:
+    """One run of `measure`: of dense layers, or of experts."""
+
     card: str
-    seconds: dict[Block, dict[str, float]] = field(default_factory=dict)
+    seconds: dict[Subject, dict[str, float]] = field(default_factory=dict)
     """By the wall clock, for each method."""
+
+    @property
+    def has_experts(self) -> bool:
+        return not all(isinstance(block, Block) for block in self.seconds)
 
     def to_json(self) -> str:
         """With a line for each block."""
@@ -64,11 +135,12 @@ class Machine:
         if not re.fullmatch(r"[\w ()./+-]{1,80}", machine.card, re.ASCII):
             raise ValueError(f"the card is {machine.card[:80]!r}, which is no GPU's name")
         for entry in document["blocks"]:
-            sizes = entry["tokens"], entry["features"], tuple(entry["widths"])
-            block = Block(*sizes, entry["normalized"], entry["gated"])
+            block = _subject_of(entry)
             block.work(BF16)  # The core checks the sizes.
-            seconds = {method: entry["seconds"][method] for method in METHODS}
+            seconds = {method: entry["seconds"][method] for method in block.methods}
             if not all(0 < value < math.inf for value in seconds.values()):
                 raise ValueError(f"the times of {block} are {seconds}, but must be positive")
             machine.seconds[block] = seconds
+        if len({block.methods for block in machine.seconds}) > 1:
+            raise ValueError("it has both dense layers and experts")
         return machine

@@ -2,8 +2,9 @@
 
 import math
 import random
+from functools import partial
 
-from calibration.measurements import Block
+from calibration.measurements import Block, Experts, GroupedLayer, Subject
 
 
 def _layer(tokens: int, in_features: int, out_features: int) -> Block:
@@ -66,23 +67,72 @@ CALIBRATION = [
 # For trying the script out where FP8 is emulated.
 CPU_CALIBRATION = [_layer(32, 64, 64), _attention(32, 64, 16), _mlp(32, 64, 128)]
 
+EXPERT_HOST_BOUND: list[Subject] = [
+    GroupedLayer(8, 1024, 512, 512),
+    Experts(8, 2, 512, 256, 512),
+    Experts(8, 2, 512, 256, 512, fused=False),
+]
+# An expert gets 64 to 4096 tokens. No step takes much over 20 ms.
+EXPERT_CALIBRATION = [
+    *EXPERT_HOST_BOUND,
+    Experts(8, 2, 4096, 4096, 14336),
+    Experts(128, 8, 8192, 2048, 768),
+    Experts(32, 8, 1024, 7168, 2048),
+    GroupedLayer(32, 32768, 2048, 7168),
+    GroupedLayer(128, 65536, 768, 2048),
+    Experts(16, 4, 4096, 2880, 2880, fused=False),
+    Experts(8, 2, 512, 4096, 14336),
+    Experts(64, 6, 16384, 2048, 1408),
+    Experts(128, 8, 1024, 2048, 768),
+    GroupedLayer(8, 16384, 14336, 4096),
+    GroupedLayer(16, 3072, 8192, 5120),
+    Experts(8, 2, 16384, 1024, 3584),
+    Experts(32, 8, 8192, 1024, 512),
+    Experts(64, 8, 4096, 2048, 1024, fused=False),
+    Experts(16, 2, 3072, 4096, 6400),
+]
+CPU_EXPERT_CALIBRATION: list[Subject] = [
+    GroupedLayer(4, 96, 64, 64),
+    Experts(4, 2, 48, 64, 64),
+    Experts(4, 2, 48, 64, 64, fused=False),
+]
+
 CHECKED_LAYERS = 30
+CHECKED_EXPERTS = 10
 _TOKENS = (1024, 65536)
 _WIDTHS = (768, 16384)
 # That of (16384, 4096, 14336). Larger layers take long, and gain about as much.
 _MOST_MULTIPLICATIONS = 10**12
+_MOST_EXPERT_WEIGHTS = 15 * 10**8
+
+
+def _size(generator: random.Random, least: int, most: int) -> int:
+    """Sizes are multiples of 128, spread evenly on a logarithmic scale."""
+    return 128 * round(least * math.pow(most / least, generator.random()) / 128)
 
 
 def unseen_layers(seed: int) -> list[Block]:
-    """Sizes are multiples of 128, spread evenly on a logarithmic scale."""
-    generator = random.Random(seed)
-
-    def size(least: int, most: int) -> int:
-        return 128 * round(least * math.pow(most / least, generator.random()) / 128)
-
+    size = partial(_size, random.Random(seed))
     layers: set[Block] = set()
     while len(layers) < CHECKED_LAYERS:
         layer = _layer(size(*_TOKENS), size(*_WIDTHS), size(*_WIDTHS))
         if layer not in CALIBRATION and math.prod(layer.shape) <= _MOST_MULTIPLICATIONS:
             layers.add(layer)
     return sorted(layers, key=lambda layer: (math.prod(layer.shape), layer.shape))
+
+
+def unseen_experts(seed: int) -> list[Experts]:
+    """Each expert gets 128 to 2048 tokens."""
+    generator = random.Random(seed)
+    size = partial(_size, generator)
+    blocks: set[Experts] = set()
+    while len(blocks) < CHECKED_EXPERTS:
+        count, top = generator.choice([(8, 2), (16, 2), (32, 4), (64, 8), (128, 8)])
+        block = Experts(
+            count, top, size(128, 2048) * count // top, size(1024, 8192), size(512, 16384)
+        )
+        weights = block.sizes.weights_each
+        is_brief = block.sizes.rows * weights <= 2 * _MOST_MULTIPLICATIONS
+        if is_brief and count * weights <= _MOST_EXPERT_WEIGHTS and block not in EXPERT_CALIBRATION:
+            blocks.add(block)
+    return sorted(blocks, key=lambda block: (block.sizes.operations, block.sizes))

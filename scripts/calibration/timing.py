@@ -1,6 +1,7 @@
 """Times a block with the harness of `octavo bench`, the way that its `linear` suite does."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import partial
 
 import torch
@@ -8,10 +9,19 @@ from torch import Tensor
 from torch.nn import Linear, Module, ModuleList, Parameter
 from torch.nn.functional import silu
 
-from calibration.measurements import BF16, Block
+from calibration.measurements import BF16, Block, Experts, GroupedLayer, Subject
 from octavo._bench.harness import measure
 from octavo._bench.reference import check_close
-from octavo._bench.suite import SHORT_TURN_SECONDS, Case, Contender, Decibels, Trial
+from octavo._bench.routed_experts import experts_case
+from octavo._bench.suite import (
+    BRIEF_TURN_SECONDS,
+    SHORT_TURN_SECONDS,
+    Case,
+    Contender,
+    Decibels,
+    Trial,
+)
+from octavo._bench.suites.grouped_layer import balanced_case
 from octavo._bench.suites.linear import layer_case, layer_count
 from octavo._bench.timers import Outputs, WallClock
 from octavo._fused import Norm, gated_mlp, project
@@ -85,17 +95,22 @@ def _trial(block: Block, method: str, device: torch.device) -> Trial:
     return Trial([step], check, copies=count)
 
 
-def time_block(block: Block, recipes: Sequence[str], device: torch.device) -> dict[str, float]:
+def time_block(block: Subject, recipes: Sequence[str], device: torch.device) -> dict[str, float]:
     """The seconds that both passes take in bf16 and in each recipe."""
     names = {BF16: BF16} | {recipe: f"octavo {recipe}" for recipe in recipes}
-    if block.is_plain_layer:
+    if isinstance(block, Experts):
+        case = experts_case(block.sizes, device, recipes, block.fused)
+    elif isinstance(block, GroupedLayer):
+        case = balanced_case(astuple(block), device, recipes)
+    elif block.is_plain_layer:
         case = layer_case(block.shape, device, recipes)
     else:
         contenders = [
             Contender(names[each], partial(_trial, block, each, device)) for each in names
         ]
         case = Case(block.shape, 0, contenders)
-    result = measure(case, device, WallClock, SHORT_TURN_SECONDS)
+    turn_seconds = SHORT_TURN_SECONDS if isinstance(block, Block) else BRIEF_TURN_SECONDS
+    result = measure(case, device, WallClock, turn_seconds)
     if result.left_out:
         raise RuntimeError(f"bf16 at {block}: {result.left_out[BF16]}")
     return {method: result.timings[name].median for method, name in names.items()}

@@ -1,10 +1,12 @@
 """The cost model's binding, and the scripts that calibrate it and document it."""
 
+import itertools
 import json
 import random
 import re
 import subprocess
 import sys
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -13,11 +15,13 @@ import torch
 import calibrate
 import gain_page
 from calibration import header, shapes
-from calibration.fit import Factors, fit, slow_host
-from calibration.measurements import METHODS, Block, Machine
+from calibration.fit import Factors, Fit, fit, fit_experts, slow_host
+from calibration.measurements import EXPERT_METHODS, METHODS, Block, Experts, Machine
 from calibration.timing import BlockModule, time_block
 from files import ROOT
 from octavo import _core
+from octavo._bench.mixtures import MIXTRAL
+from octavo._bench.routed_experts import composed_pass, fused_pass
 from octavo._bench.saved_memory import saved_bytes
 from octavo._recipe import RECIPES
 from test_bench import run
@@ -40,14 +44,15 @@ def random_factors(seed):
     return {method: Factors(draw(TERMS.device), draw(TERMS.host)) for method in METHODS}
 
 
-def simulate(truth, card="NVIDIA H100", host_scale=1, noise=0):
+def simulate(truth, card="NVIDIA H100", host_scale=1, noise=0, blocks=shapes.CALIBRATION):
     generator = random.Random(0)
     seconds = {
         block: {
-            method: factors.seconds(block.work(method), host_scale) * generator.gauss(1, noise)
-            for method, factors in truth.items()
+            method: truth[method].seconds(block.work(method), host_scale)
+            * generator.gauss(1, noise)
+            for method in block.methods
         }
-        for block in shapes.CALIBRATION
+        for block in blocks
     }
     return Machine(card, seconds)
 
@@ -55,7 +60,7 @@ def simulate(truth, card="NVIDIA H100", host_scale=1, noise=0):
 def worst_error(fitted, truth, blocks):
     return max(
         abs(fitted[method].seconds(work) / truth[method].seconds(work) - 1)
-        for method in METHODS
+        for method in fitted
         for work in (block.work(method) for block in blocks)
     )
 
@@ -124,11 +129,20 @@ class TestFit:
         text = calibrate.HEADER.read_text()
         numbers = map(float, re.findall(r"= ([0-9.]+)", text))
         slow = next(numbers)
-        factors = {
-            method: Factors(*({t: next(numbers) for t in ts} for ts in (TERMS.device, TERMS.host)))
-            for method in METHODS
-        }
-        assert header.render(_core.calibration_cards(), slow, factors) == text
+
+        def read():
+            return Factors(*({t: next(numbers) for t in ts} for ts in (TERMS.device, TERMS.host)))
+
+        factors = {method: read() for method in METHODS}
+        experts = header.Part(
+            _core.expert_calibration_cards(), {method: read() for method in EXPERT_METHODS}
+        )
+        assert header.render(slow, header.Part(_core.calibration_cards(), factors), experts) == text
+        block = Experts(8, 2, 8192, 2048, 8192)
+        for name in EXPERT_METHODS[1:]:
+            predicted = _core.predict_experts(RECIPES[name], *block.core_arguments)
+            for method, seconds in (name, predicted.fp8_seconds), ("bf16", predicted.bf16_seconds):
+                assert seconds == pytest.approx(experts.factors[method].seconds(block.work(method)))
         for name, recipe in RECIPES.items():
             predicted = _core.predict_gated_mlp(recipe, 8192, 2048, 8192, True)
             work = Block(8192, 2048, (8192,), True, True).work(name)
@@ -199,10 +213,92 @@ class TestMeasuring:
         assert f"{30 - wrong} of 30" in capsys.readouterr().out
 
 
+class TestExperts:
+    @pytest.mark.parametrize("method", ["bf16", "fused", "composed"])
+    def test_saved_bytes_are_those_that_autograd_sees(self, method):
+        pytest.importorskip("transformers")
+        block = Experts(2, 2, 4096, 128, 256, fused=method != "composed")
+        config = MIXTRAL.config(block.sizes, "grouped_mm")
+        experts = MIXTRAL.build("Experts", config, torch.device("cpu"))
+        normal = partial(torch.randn, block.tokens, dtype=torch.bfloat16, requires_grad=True)
+        inputs = normal(block.width), torch.arange(2).repeat(block.tokens, 1), normal(2)
+        forward = {
+            "bf16": experts,
+            "fused": partial(fused_pass, "rowwise", experts),
+            "composed": partial(composed_pass, "rowwise", experts),
+        }[method]
+        seen = saved_bytes(partial(forward, *inputs), experts.parameters())
+        predicted = _core.predict_experts(_core.Recipe.rowwise, *block.core_arguments)
+        wanted = predicted.bf16_saved_bytes if method == "bf16" else predicted.fp8_saved_bytes
+        # Some releases of transformers keep down's output twice.
+        second_output = 2 * block.sizes.rows * block.width if method == "bf16" else 0
+        # The rest is scales, indices and padding.
+        assert wanted <= seen < 1.05 * wanted + second_output
+
+    @pytest.mark.parametrize(
+        ("recipe", "arguments", "message"),
+        [
+            ("tensorwise", (8, 8, 2, 8, 8, True, True), "take 'rowwise' or 'blockwise'"),
+            ("rowwise", (8, -1, 2, 8, 8, True, True), "experts is -1"),
+            ("rowwise", (8, 8, 2, 8, 8, False, True), "only gated"),
+        ],
+    )
+    def test_refuses_what_cannot_run(self, recipe, arguments, message):
+        with pytest.raises(ValueError, match=message):
+            _core.predict_experts(RECIPES[recipe], *arguments)
+
+    @pytest.mark.parametrize("sizes", list(itertools.product([0, 2**32], repeat=3)), ids=str)
+    def test_extreme_sizes_give_finite_times(self, sizes):
+        tokens, experts, width = sizes
+        arguments = tokens, experts, experts, width, width, True, True
+        assert 0 < _core.predict_experts(_core.Recipe.rowwise, *arguments).speedup < 10
+
+    @pytest.mark.parametrize("seed", range(2))
+    def test_the_fit_predicts_unseen_ones_from_noisy_times(self, seed):
+        truth, start = random_factors(seed), Fit(random_factors(seed + 10), [])
+        machine = simulate(truth, noise=0.02, blocks=shapes.EXPERT_CALIBRATION)
+        fitted = fit_experts([machine], start).factors
+        assert worst_error(fitted, truth, shapes.unseen_experts(seed)) < 0.06
+
+    def test_their_times_move_no_dense_factor_and_only_they_name_a_card(self, tmp_path):
+        dense, experts, out = (tmp_path / name for name in ("dense.json", "experts.json", "out.h"))
+        dense.write_text(simulate(random_factors(0)).to_json())
+        measured = simulate(random_factors(1), "NVIDIA H200", blocks=shapes.EXPERT_CALIBRATION)
+        experts.write_text(measured.to_json())
+        calibrate.main(["fit", str(dense), "--out", str(out)])
+        dense_part, _ = out.read_text().split("// No experts were measured")
+        calibrate.main(["fit", str(experts), str(dense), "--out", str(out)])
+        cards = 'inline constexpr std::array kExpertCards{"NVIDIA H200"};'
+        assert out.read_text().startswith(dense_part + cards)
+        with pytest.raises(SystemExit, match="dense layers' times too"):
+            calibrate.main(["fit", str(experts), "--out", str(out)])
+
+    def test_measuring_writes_what_the_fit_reads(self, tmp_path):
+        pytest.importorskip("transformers")
+        file = tmp_path / "times.json"
+        calibrate.main(["measure", str(file), "--experts", "--device", "cpu"])
+        machine = Machine.from_json(json.loads(file.read_text()))
+        assert list(machine.seconds) == shapes.CPU_EXPERT_CALIBRATION
+
+    def test_the_check_compares_with_their_predictions(self, monkeypatch, capsys):
+        pytest.importorskip("transformers")
+
+        def pretend(block, recipes, _):
+            predicted = _core.predict_experts(RECIPES[recipes[0]], *block.core_arguments)
+            return {"bf16": predicted.speedup, recipes[0]: 1.14}
+
+        monkeypatch.setattr(calibrate, "time_block", pretend)
+        monkeypatch.setattr(calibrate, "choose_device", lambda *_: torch.device("cuda"))
+        monkeypatch.setattr(calibrate, "device_name", str)
+        calibrate.main(["check", "--experts"])
+        assert "10 of 10" in capsys.readouterr().out
+
+
 class TestPage:
     def test_its_table_and_any_copy_are_the_cost_models(self):
         pages = [page.read_text(encoding="utf-8") for page in gain_page.PAGES]
-        assert gain_page.table() in pages[0], "run scripts/gain_page.py table --update"
+        for table in gain_page.table(), gain_page.experts_table():
+            assert table in pages[0], "run scripts/gain_page.py table --update"
         assert list(map(gain_page.with_table, pages)) == pages
 
     def test_a_stale_table_is_replaced_and_nothing_else(self):
