@@ -109,8 +109,10 @@ def assert_column_sums(actual, terms, name="the sums"):
     assert_within(actual, exact, bound, name)
 
 
-def assert_registered_well(operator, *arguments):
-    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+def assert_registered_well(operator, *arguments, writes_every_element=True):
+    checks = ["test_autograd_registration", "test_faketensor"]
+    if writes_every_element:
+        checks.append("test_aot_dispatch_dynamic")
     # The schema's check looks for changed inputs with allclose, which doesn't take FP8.
     if all(getattr(argument, "dtype", None) != emulation.E4M3 for argument in arguments):
         checks.append("test_schema")

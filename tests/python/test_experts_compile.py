@@ -95,7 +95,7 @@ class CallLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "octavo":
-            self.calls.append((operator, [a.detach() if torch.is_tensor(a) else a for a in args]))
+            self.calls.append([operator, *(a.detach() if torch.is_tensor(a) else a for a in args)])
         return operator(*args, **(kwargs or {}))
 
 
@@ -104,6 +104,7 @@ class CallLog(TorchDispatchMode):
 def test_the_operators_are_registered_well(recipe, function, make_tensors):
     with CallLog() as log:
         both_passes(function, placed(make_tensors(17), "cpu", ALL), recipe)
-    assert len(log.calls) == 2
-    for operator, arguments in log.calls:
-        assert_registered_well(operator, *arguments)
+    forward, backward = log.calls
+    # The input that "blockwise" saves has room for more tiles than any one routing fills.
+    assert_registered_well(*forward, writes_every_element=recipe != "blockwise")
+    assert_registered_well(*backward)

@@ -25,10 +25,10 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 # Tokens, features and hidden features. The fused kernels take the first, and not the second.
 FUSED, COMPOSED = (300, 136, 200), (300, 131, 67)
-# Each result has been through two or three products of 28.5 dB.
-OF_FLOAT64 = 22
+# Each result has been through up to four products of 28.5 dB.
+OF_FLOAT64 = 21
 # The same roundings, but for the few that fall the other way.
-OF_DENSE_LAYERS = 33
+OF_DENSE_LAYERS = 31
 SUBSETS = [names for count in (1, 2, 3) for names in itertools.combinations(TRAINED, count)]
 
 

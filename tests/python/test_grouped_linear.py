@@ -17,7 +17,7 @@ from expert_passes import (
     offsets_of,
     run_grouped,
 )
-from passes import assert_same_results, run, run_function
+from passes import Inputs, assert_same_results, run, run_function
 from samples import FLOAT_DTYPES, each
 from views import VIEWS, transposed
 
@@ -56,6 +56,19 @@ def test_each_group_has_27_decibels(device, recipe):
 @each("recipe", RECIPES)
 def test_any_widths(device, recipe, in_features, out_features):
     assert_matches(device, recipe, SIZES, in_features, out_features)
+
+
+@each("recipe", RECIPES)
+def test_an_output_as_wide_as_a_vocabulary(device, recipe):
+    assert_matches(device, recipe, (1, 17), 8, 50257)
+
+
+@each("recipe", RECIPES)
+def test_a_long_group_of_positive_values(device, recipe):
+    sizes = 5, 65536
+    inputs = Inputs(*(tensor.abs() for tensor in grouped_inputs(sizes, 16, 8, torch.float32)))
+    inputs = inputs.to(device)
+    assert_groups_match_emulation(run_grouped(inputs, sizes, recipe), inputs, sizes, recipe)
 
 
 @each("in_features, out_features", [(0, 5), (5, 0)])
@@ -133,8 +146,8 @@ def test_expanded_tensors_give_the_same_bits(device, recipe):
     inputs = grouped_inputs(SIZES, 40, 24).to(device)
     x, weight, bias, gradient = inputs
     first = x, weight[:1], bias[:1], gradient[0, 0]
-    expanded = type(inputs)(*(part.expand_as(t) for part, t in zip(first, inputs, strict=True)))
-    copies = type(inputs)(*(tensor.contiguous() for tensor in expanded))
+    expanded = Inputs(*(part.expand_as(t) for part, t in zip(first, inputs, strict=True)))
+    copies = Inputs(*(tensor.contiguous() for tensor in expanded))
     assert_same_results(run_grouped(expanded, SIZES, recipe), run_grouped(copies, SIZES, recipe))
 
 

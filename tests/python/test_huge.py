@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import emulation
+import expert_passes
 import octavo
+from blocks import assert_close, both_passes
 from checks import assert_product_of, assert_same_cast, bits
 from passes import Inputs, Results, assert_matches_emulation, run
 from samples import GRANULARITIES, RECIPES, each, uneven
@@ -86,3 +88,33 @@ def test_every_row_of_a_tall_matrix_is_written(rows):
         for actual in (plain, octavo.quantize(x.mT, plain.mT.granularity).mT):
             assert (bits(actual.data).unflatten(0, (-1, 256)) == codes).all(), granularity
             assert (actual.scale.reshape((-1, *scale.shape)) == scale).all(), granularity
+
+
+def test_grouped_rows_beyond_2_to_the_31_elements():
+    x, gradient = normal(ROWS, COLUMNS), normal(ROWS, 128)
+    inputs, sizes = Inputs(x, normal(2, 128, COLUMNS), None, gradient), (ROWS - TAIL, TAIL)
+    for recipe in expert_passes.RECIPES:
+        results = expert_passes.run_grouped(inputs, sizes, recipe)
+        last_inputs, last = list(expert_passes.each_group(sizes, inputs, results))[-1]
+        assert_matches_emulation(last, last_inputs, recipe)
+        del results, last
+
+
+def test_experts_weights_beyond_2_to_the_31_elements():
+    experts, features, hidden = 257, 4096, 1024
+    tensors = {
+        "x": normal(300, features),
+        "gate_up": normal(experts, 2 * hidden, features).div_(64),
+        "down": normal(1, features, hidden).div_(32).expand(experts, -1, -1),
+        "weights": normal(300, 1),
+        "indices": torch.full((300, 1), experts - 1, device="cuda"),
+    }
+    alone = {name: tensors[name][-1:] for name in ("gate_up", "down")}
+    alone["indices"] = torch.zeros_like(tensors["indices"])
+    for recipe in expert_passes.RECIPES:
+        results, expected = (
+            both_passes(expert_passes.block, expert_passes.placed(case, "cuda"), recipe)
+            for case in (tensors, tensors | alone)
+        )
+        results |= {name: results[name][-1:].clone() for name in ("gate_up", "down")}
+        assert_close(results, expected, decibels=60)

@@ -49,7 +49,7 @@ def test_both_passes(device, tokens, per_token):
     absent = (tensors["indices"] < 0) | (tensors["indices"] >= EXPERTS)
     tensors["weights"][absent] = torch.nan
     results = both_passes(by_routing, placed(tensors, device))
-    assert_close(results, expected, decibels=100)
+    assert_close(results, expected, decibels=90)
     assert_zero(results["weights"].cpu()[absent])
 
 

@@ -18,8 +18,9 @@ _OPERATION = "experts"
 
 def _by_choice(rows: Tensor, row_of_choice: Tensor, is_absent: Tensor) -> Tensor:
     """[tokens, choices, features], with zeros for absent experts whatever their rows hold."""
-    chosen = rows.index_select(0, row_of_choice).view(*is_absent.shape, rows.shape[1])
-    return chosen.masked_fill(is_absent.unsqueeze(2), 0)
+    chosen = rows.index_select(0, row_of_choice)
+    chosen.masked_fill_(is_absent.flatten().unsqueeze(1), 0)
+    return chosen.view(*is_absent.shape, rows.shape[1])
 
 
 class _RowsOfTokens(torch.autograd.Function):
