@@ -56,13 +56,14 @@ class Epilogue {
 #pragma unroll
     for (int column = 0; column < Config::kTileColumns; column += kSlices * kSliceColumns) {
       if (column > 0) shared_.output_ring.wait_until_full(at_);
+      const auto values = [&](int slice) { return &totals[(column + slice * kSliceColumns) / 2]; };
+      if (parameters_.transposes) {
 #pragma unroll
-      for (int i = 0; i < kSlices; ++i) {
-        const float* const values = &totals[(column + i * kSliceColumns) / 2];
-        if (parameters_.transposes) {
-          stage_transposed<Out>(shared_.slices[i], values);
-        } else {
-          stage<Out>(&shared_.slices[i][warp_row_ * kSwizzleRowBytes], values);
+        for (int i = 0; i < kSlices; ++i) stage_transposed<Out>(shared_.slices[i], values(i));
+      } else {
+#pragma unroll
+        for (int i = 0; i < kSlices; ++i) {
+          stage<Out>(&shared_.slices[i][warp_row_ * kSwizzleRowBytes], values(i));
         }
       }
       shared_.output_ring.release(at_);
@@ -101,7 +102,8 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kSide / 2; ++i) {
         std::uint8_t* const first = place(lane / 4 + i / 2 % 2 * 8, lane % 4 * 2 + i % 2);
-        *reinterpret_cast<float*>(first + i / kGroupSums * kSwizzleAlignment) = values[i];
+        // Adding 0 keeps the register banks free, as in `stage`.
+        *reinterpret_cast<float*>(first + i / kGroupSums * kSwizzleAlignment) = values[i] + 0.0F;
       }
     } else {
       std::uint8_t* const first = place(lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
