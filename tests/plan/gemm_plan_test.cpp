@@ -18,12 +18,16 @@ void expect_valid_plan(Shape out, int k, int multiprocessors) {
   EXPECT_GE(plan.band_tiles, 1);
   EXPECT_GE(plan.clusters, 1);
   EXPECT_LE(plan.clusters * plan.cluster_size, multiprocessors);
-  const DenseTileOrder order(out, k, plan);
+  GemmJob job;
+  job.a.shape.columns = k;
+  job.out.shape = out;
+  job.plan = plan;
+  const TileOrder order(job);
   EXPECT_LE(plan.clusters, static_cast<int>(order.tickets()));
   if (plan.splits == 1) return;
   EXPECT_EQ(out.batches, 1);
   EXPECT_EQ(plan.clusters, static_cast<int>(order.tickets()));
-  EXPECT_GT(order.steps({plan.splits - 1, 0, 0}), 0);
+  EXPECT_GT(order.tile(order.tickets() - 1).steps, 0);
 }
 
 TEST(GemmPlan, IsValidForAnyShapeAndGpu) {
@@ -77,6 +81,14 @@ TEST(GemmPlan, PredictsMoreTimeForMoreStepsOrWaves) {
   const double one_wave = predict_gemm_clocks({1, kH100 * 128, 256}, 4096, kPlan);
   EXPECT_GT(predict_gemm_clocks({1, kH100 * 128, 256}, 4097, kPlan), one_wave);
   EXPECT_GT(predict_gemm_clocks({1, kH100 * 128 + 1, 256}, 4096, kPlan), 1.5 * one_wave);
+}
+
+TEST(GemmPlan, NeitherSplitsRaggedProductsNorGivesRaggedRowsACluster) {
+  for (const Shape out : {Shape{1, 16, 64}, Shape{1, 4096, 128}, Shape{8, 2048, 14336}}) {
+    const GemmPlan rows = plan_gemm(out, 65536, 132, Ragged::rows);
+    EXPECT_EQ(std::tuple(rows.splits, rows.cluster_size, rows.clusters), std::tuple(1, 1, 132));
+    EXPECT_EQ(plan_gemm(out, 65536, 132, Ragged::k).splits, 1);
+  }
 }
 
 }  // namespace
