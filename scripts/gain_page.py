@@ -22,6 +22,7 @@ TABLE_HEAD = (
 EXPERTS_TABLE_HEAD = (
     "| experts of | experts | top | width | hidden | tokens an expert | tokens a call |"
 )
+_BASIS = "The model's factors for experts"
 TOKENS = (1024, 2048, 4096, 8192, 16384, 32768, 65536)
 _WIDTHS = range(16384, 0, -256)
 _TOKENS_EACH = range(16384, 0, -32)
@@ -78,11 +79,17 @@ def experts_table() -> str:
     return _markdown(EXPERTS_TABLE_HEAD, (row(each.model, each.usual) for each in FAMILIES))
 
 
+def _basis() -> str:
+    if cards := _core.expert_calibration_cards():
+        return f"{_BASIS} were fitted on: {', '.join(cards)}."
+    return f"{_BASIS} are borrowed from dense layers, and not fitted to measurements of experts."
+
+
 def with_table(page: str) -> str:
     """The page, with today's tables in the place of any that have their heads."""
     for head, text in (TABLE_HEAD, table()), (EXPERTS_TABLE_HEAD, experts_table()):
         page = re.sub(rf"{re.escape(head)}\n(\|.*\n)*", text, page)
-    return page
+    return re.sub(f"{_BASIS}.*", _basis(), page)
 
 
 class Cell(NamedTuple):

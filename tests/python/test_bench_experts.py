@@ -106,6 +106,13 @@ class TestBlocks:
             assert case["timings"]["bf16 grouped_mm"]["saved_bytes"] > 128 * 2 * (2 * 256 + 4 * 128)
 
     @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+    def test_the_reference_follows_the_contenders_choices(self, family):
+        # Among so many choices, bf16 and float32 would decide some differently.
+        task = expert_blocks.Task(family, Sizes(32, 8, 512, 32, 16), CPU, False)
+        trial = expert_blocks.trial(task, to_bf16, "grouped_mm", 35)
+        assert trial.check(trial.calls[0]())["Y"] > 40
+
+    @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
     def test_each_family_runs_in_fp8_and_passes_its_check(self, device, family):
         task = expert_blocks.Task(family, Sizes(8, 2, 256, 128, 128), torch.device(device), False)
         plain = expert_blocks.trial(task, to_bf16, "grouped_mm", 30)
