@@ -3,6 +3,7 @@
 from octavo import codec, nn
 from octavo._advise import advise
 from octavo._convert import convert, revert
+from octavo._convert.dispatched import register_experts
 from octavo._experts import grouped_linear
 from octavo._linear import linear
 from octavo._matmul import matmul
@@ -20,5 +21,6 @@ __all__ = [
     "matmul",
     "nn",
     "quantize",
+    "register_experts",
     "revert",
 ]

@@ -2,12 +2,20 @@
 
 import torch
 
-from octavo import _bypass, _fused
-from octavo._checks import one_of as _one_of
+from octavo import _bypass, _experts, _fused, _plain_experts
 from octavo._linear import linear as _linear
 from octavo._recipe import check_recipe as _check_recipe
 
-__all__ = ["GatedMLP", "Linear"]
+__all__ = ["GatedExperts", "GatedMLP", "GroupedLinear", "Linear"]
+
+
+def _check_count(operation: str, name: str, count: int) -> None:
+    if not hasattr(count, "__index__") or isinstance(count, bool):
+        raise TypeError(f"octavo.{operation}: {name} is {count!r}, but must be an integer")
+    if not 1 <= count <= _experts.MOST_EXPERTS:
+        raise ValueError(
+            f"octavo.{operation}: {name} is {count}, but must be 1 to {_experts.MOST_EXPERTS}"
+        )
 
 
 class Linear(torch.nn.Linear):
@@ -63,11 +71,7 @@ class GatedMLP(torch.nn.Module):
         recipe: str = "rowwise",
     ) -> None:
         _check_recipe("nn.GatedMLP", recipe)
-        if not isinstance(activation, str) or activation not in _fused.ACTIVATIONS:
-            raise ValueError(
-                f"octavo.nn.GatedMLP: activation is {activation!r}, but must be "
-                f"{_one_of(tuple(_fused.ACTIVATIONS))}"
-            )
+        _fused.check_activation("nn.GatedMLP", activation)
         super().__init__()
         self.activation = activation
         self.gate_proj = Linear(features, hidden_features, bias, device, dtype, recipe=recipe)
@@ -87,3 +91,80 @@ class GatedMLP(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
+
+
+class GroupedLinear(_plain_experts.GroupedLinear):
+    """A linear layer for each group of rows, in FP8. Each starts as a `torch.nn.Linear` does.
+
+    `weight` is [groups, out_features, in_features]. `recipe` is "rowwise" or "blockwise".
+    """
+
+    recipe: str
+
+    def __init__(
+        self,
+        groups: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "rowwise",
+    ) -> None:
+        _experts.check_recipe("nn.GroupedLinear", recipe)
+        _check_count("nn.GroupedLinear", "groups", groups)
+        super().__init__(groups, in_features, out_features, bias, device, dtype)
+        self.recipe = recipe
+
+    def forward(self, x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """`x` is [rows, in_features], and `offsets[i]` is where the rows of group i end."""
+        return _experts.grouped_linear(x, self.weight, offsets, self.bias, recipe=self.recipe)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe!r}"
+
+
+class GatedExperts(_plain_experts.GatedExperts):
+    """Gated MLPs, of which each token takes a weighted sum, as one fused FP8 operation.
+
+    As in transformers, `gate_up_proj` is [experts, 2 * hidden_features, features] with the gate
+    first, and `down_proj` is [experts, features, hidden_features]. `activation` is "silu", "gelu"
+    or "gelu_tanh", and `recipe` is "rowwise" or "blockwise".
+    """
+
+    recipe: str
+
+    def __init__(
+        self,
+        experts: int,
+        features: int,
+        hidden_features: int,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "silu",
+        recipe: str = "rowwise",
+    ) -> None:
+        _experts.check_recipe("nn.GatedExperts", recipe)
+        _check_count("nn.GatedExperts", "experts", experts)
+        _fused.check_activation("nn.GatedExperts", activation)
+        super().__init__(experts, features, hidden_features, device, dtype, activation=activation)
+        self.recipe = recipe
+
+    def forward(
+        self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """`x` is [tokens, features], the others [tokens, k]. An index of no expert adds nothing."""
+        return _experts.gated_experts(
+            x,
+            self.gate_up_proj,
+            self.down_proj,
+            top_k_index,
+            top_k_weights,
+            activation=self.activation,
+            recipe=self.recipe,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe!r}"

@@ -9,6 +9,7 @@ from torch.nn import ModuleDict, Sequential
 
 import octavo
 from decoders import config_of, converted, decoder, fusions_of
+from mixtures import mixture
 from octavo import _core
 from samples import RECIPES, each
 
@@ -178,3 +179,63 @@ def test_a_name_stays_text_in_the_table():
 def test_a_bad_argument_is_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=rf"octavo\.advise: {message}"):
         octavo.advise(**{"model": layer(), **arguments})
+
+
+def full_size(family, **options):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **options)
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@each(
+    ("family", "options", "sizes", "fused"),
+    [
+        ("mixtral", {}, (8, 2, 4096, 14336), True),
+        ("mixtral", {"hidden_act": "relu"}, (8, 2, 4096, 14336), False),
+        ("qwen3_moe", {}, (128, 8, 2048, 768), True),
+        ("deepseek_v3", {"first_k_dense_replace": 1}, (256, 8, 7168, 2048), True),
+        ("gpt_oss", {"intermediate_size": 2048}, (128, 4, 2880, 2048), False),
+    ],
+)
+@each("tokens", [64, 65536])
+def test_experts_are_judged_by_their_sizes_and_taken_as_advised(
+    family, options, sizes, fused, tokens
+):
+    model = full_size(family, **options)
+    advice = octavo.advise(model, tokens=tokens)
+    row = by_last_name(advice)["experts"]
+    prediction = _core.predict_experts(ROWWISE, tokens, *sizes, True, fused)
+    assert (row.experts, row.experts_per_token, row.in_features, row.out_features) == sizes
+    assert (row.speedup, row.convert) == (prediction.speedup, prediction.gains)
+    assert sum(row.work_share for row in advice) == pytest.approx(1)
+    with warnings.catch_warnings(action="ignore"):
+        octavo.convert(model, tokens=tokens)
+    assert [row.name for row in advice if row.convert] == in_fp8(model)
+
+
+def test_the_table_gives_the_experts_share_and_the_recipe_that_they_take():
+    advice = octavo.advise(full_size("mixtral"), "tensorwise", tokens=16384)
+    row = by_last_name(advice)["experts"]
+    assert (row.recipe, advice[0].recipe, advice[0].experts) == ("rowwise", "tensorwise", None)
+    assert row.work_share > 0.35
+    assert row.saved_bytes > 0
+    lines = str(advice).splitlines()
+    assert f"{2 * row.work_share:.1%}" in lines[5]
+    assert lines[5].endswith("2 of 8  yes: gains as fused experts")
+    assert lines[8].endswith(" of 9 linear layers and 2 of 2 stacks of experts.")
+    assert lines[9] == "Experts have no tensorwise recipe, and take rowwise."
+    assert "experts" not in str(octavo.advise(llama()))
+
+
+@each("family", ["mixtral", "gpt_oss"])
+def test_the_memory_of_experts_is_near_what_autograd_keeps_less(family):
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
+    plain, ids = mixture(family, **sizes).bfloat16(), torch.randint(3, 50, (2, 512))
+    plain.set_experts_implementation("grouped_mm")
+    model = converted(plain, filter=lambda _, name: name.endswith("experts"))
+    measured = bytes_kept_for_backward(plain, ids) - bytes_kept_for_backward(model, ids)
+    row = by_last_name(octavo.advise(model, tokens=1024))["experts"]
+    # Some releases of transformers keep one more copy of the experts' outputs.
+    one_copy = 2048 * 256 * 2
+    assert 0.9 * (measured - one_copy) < row.saved_bytes < 1.1 * measured

@@ -71,7 +71,7 @@ MODELS = {
         {"intermediate_size": 48},
         {"query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"},
     ),
-    "qwen2_moe": (SMALL_EXPERTS, ATTENTION | MLP),
+    "qwen2_moe": (SMALL_EXPERTS, ATTENTION | MLP | {"experts"}),
 }
 
 

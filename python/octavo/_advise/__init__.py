@@ -14,26 +14,38 @@ from octavo._recipe import check_recipe
 
 def _carries_totals(decision: Decision) -> bool:
     """A group's time and memory are counted once, with its first layer."""
-    return decision.group is None or decision.layer is decision.group.layers[0]
+    group = decision.plan.group
+    return group is None or decision.layer is group.layers[0]
 
 
-def _row(decision: Decision) -> Row:
-    prediction = decision.prediction
+def _bf16_seconds(decision: Decision) -> float:
+    return decision.plan.prediction.bf16_seconds if _carries_totals(decision) else 0.0
+
+
+def _row(decision: Decision, all_seconds: float) -> Row:
+    prediction, stack = decision.plan.prediction, decision.plan.stack
+    features = (
+        (stack.in_features, stack.out_features) if stack else classes.features(decision.layer)
+    )
     saved = prediction.bf16_saved_bytes - prediction.fp8_saved_bytes
     return Row(
         decision.name,
-        *classes.features(decision.layer),
+        *features,
         speedup=prediction.speedup,
         convert=decision.convert,
         reason=decision.reason,
         saved_bytes=saved if decision.convert and _carries_totals(decision) else 0,
+        work_share=_bf16_seconds(decision) / all_seconds if all_seconds else 0.0,
+        recipe=decision.plan.recipe,
+        experts=stack.experts if stack else None,
+        experts_per_token=stack.experts_per_token if stack else None,
     )
 
 
 def _joint_speedup(decisions: list[Decision]) -> float:
     before = after = 0.0
     for decision in filter(_carries_totals, decisions):
-        prediction = decision.prediction
+        prediction = decision.plan.prediction
         before += prediction.bf16_seconds
         after += prediction.fp8_seconds if decision.convert else prediction.bf16_seconds
     return before / after if after else 1.0
@@ -46,7 +58,7 @@ def advise(
     filter: Filter | None = None,
     tokens: SupportsIndex = 8192,
 ) -> Advice:
-    """What `convert` would do with these arguments, and the predicted gain for each linear layer.
+    """What `convert` would do with these arguments, and the predicted gain for each layer.
 
     It needs no GPU and reads no weights, so `model` may be on the meta device. It is not changed.
     The result prints as a table, and is a sequence of rows.
@@ -56,8 +68,9 @@ def advise(
     check_filter("advise", filter)
     tokens = token_count("advise", tokens)
     decisions = decide(model, recipe, filter=filter, tokens=tokens, fuse=True, force=False)
+    all_seconds = sum(map(_bf16_seconds, decisions))
     return Advice(
-        rows=tuple(map(_row, decisions)),
+        rows=tuple(_row(decision, all_seconds) for decision in decisions),
         recipe=recipe,
         tokens=tokens,
         speedup=_joint_speedup(decisions),

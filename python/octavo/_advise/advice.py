@@ -15,7 +15,9 @@ _COLUMNS = {
     "in": ">",
     "out": ">",
     "speed-up": ">",
+    "work": ">",
     "MiB saved": ">",
+    "experts": ">",
     "convert": "<",
 }
 
@@ -25,12 +27,20 @@ class Row:
     name: str
     in_features: int
     out_features: int
+    """For experts, their hidden width."""
     speedup: float
     """Of both passes over bf16's, in eager mode. The layers of a fused group have the group's."""
     convert: bool
     reason: str
     saved_bytes: int
     """How much less is kept for the backward pass. A fused group's is on its first layer."""
+    work_share: float
+    """Its part of all the rows' time in bf16. A fused group's is on its first layer."""
+    recipe: str
+    """The one that it would take."""
+    experts: int | None
+    """None for a linear layer, as is the next."""
+    experts_per_token: int | None
 
 
 def _mebibytes(size: int) -> str:
@@ -46,7 +56,9 @@ def _cells(pattern: str, alike: list[Row]) -> tuple[str, ...]:
         str(row.in_features),
         str(row.out_features),
         f"{row.speedup:.2f}x",
+        f"{row.work_share * len(alike):.1%}" if row.work_share else "",
         _mebibytes(row.saved_bytes * len(alike)) if row.saved_bytes else "",
+        f"{row.experts_per_token} of {row.experts}" if row.experts else "",
         f"{'yes' if row.convert else 'no'}: {row.reason}",
     )
 
@@ -57,7 +69,7 @@ class Advice:
     recipe: str
     tokens: int
     speedup: float
-    """Of all the linear layers together, with what is fused into them."""
+    """Of all the rows together, with what is fused into them."""
     cards: tuple[str, ...]
     """The GPUs on which the cost model was calibrated."""
 
@@ -84,21 +96,31 @@ class Advice:
         for row in self.rows:
             folded[replace(row, name=_INDEX.sub("*", row.name))].append(row)
         lines = [tuple(_COLUMNS), *(_cells(key.name, alike) for key, alike in folded.items())]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        # A column that has nothing but its heading is left out.
+        widths = [max(map(len, cells)) * any(cells[1:]) for cells in zip(*lines, strict=True)]
         for line in lines:
             cells = zip(line, _COLUMNS.values(), widths, strict=True)
-            yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+            yield "  ".join(
+                f"{cell:{side}{width}}" for cell, side, width in cells if width
+            ).rstrip()
 
     def _summary(self) -> Iterator[str]:
-        taken = sum(row.convert for row in self.rows)
-        yield (
-            f"With {self.recipe} at {self.tokens} tokens a call, convert takes {taken} of "
-            f"{len(self)} linear layers."
+        kinds = {
+            "linear layers": [row for row in self.rows if row.experts is None],
+            "stacks of experts": [row for row in self.rows if row.experts is not None],
+        }
+        counts = " and ".join(
+            f"{sum(row.convert for row in rows)} of {len(rows)} {kind}"
+            for kind, rows in kinds.items()
+            if rows
         )
-        if taken:
+        yield f"With {self.recipe} at {self.tokens} tokens a call, convert takes {counts}."
+        for recipe in {row.recipe for row in self.rows} - {self.recipe}:
+            yield f"Experts have no {self.recipe} recipe, and take {recipe}."
+        if any(row.convert for row in self.rows):
             yield (
                 f"All of them together run {self.speedup:.2f}x as fast as in bf16. Attention, "
-                "stacked experts, the loss and the optimizer are not counted."
+                "the loss and the optimizer are not counted."
             )
             change = "more" if self.saved_bytes < 0 else "less"
             yield f"The backward pass needs {_mebibytes(abs(self.saved_bytes))} MiB {change}."

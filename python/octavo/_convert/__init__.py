@@ -6,7 +6,7 @@ from typing import SupportsIndex, TypeVar
 
 import torch
 
-from octavo._convert import classes, fusion, shortcuts
+from octavo._convert import classes, dispatched, fusion, shortcuts, stacks
 from octavo._convert.arguments import check_filter, check_model, token_count
 from octavo._convert.decisions import Filter, decide
 from octavo._recipe import check_recipe
@@ -23,16 +23,16 @@ def convert(
     fuse: bool = True,
     force: bool = False,
 ) -> Model:
-    """Makes the linear layers of `model` that would gain run in FP8, and returns the model.
+    """Makes the linear layers and experts of `model` that would gain run in FP8, and returns it.
 
     Modules and parameters stay the same objects, so hooks, tied weights, an optimizer made earlier
     and the `state_dict` are untouched. Layers that already run in FP8 switch to `recipe`.
 
     Args:
         model: A module, which may be a bare layer, on any device.
-        recipe: "rowwise", "tensorwise" or "blockwise".
+        recipe: "rowwise", "tensorwise" or "blockwise". Experts take "rowwise" for "tensorwise".
         filter: Called with a layer and its full name. Only those it accepts are considered.
-        tokens: The rows that a layer gets in one call, for the cost model.
+        tokens: The rows that a layer gets in one call, before any routing, for the cost model.
         fuse: Fuses layers with the norms and activations around them, in the families of models
             that Octavo knows. False also undoes the fusions of an earlier call.
         force: Converts layers even where the cost model predicts no gain.
@@ -44,15 +44,17 @@ def convert(
     # All are made first, so that a filter that raises leaves the model as it was.
     decisions = decide(model, recipe, filter=filter, tokens=tokens, fuse=fuse, force=force)
 
-    chosen = [decision for decision in decisions if decision.convert]
     if not fuse:
         fusion.unfuse(model)
-    for decision in chosen:
-        classes.make_fp8(decision.layer, recipe)
-        if decision.group is not None:
-            fusion.fuse(decision.group)
+    for _, layer, is_chosen, _, plan in decisions:
+        if is_chosen:
+            classes.make_fp8(layer, plan.recipe)
+            if plan.group is not None:
+                fusion.fuse(plan.group)
+        if plan.stack is not None and classes.is_fp8(layer) and (is_chosen or not fuse):
+            stacks.set_fused(layer, fuse)
     shortcuts.update(model)
-    if not chosen:
+    if not any(decision.convert for decision in decisions):
         reasons = Counter(decision.reason for decision in decisions)
         why = "; ".join(f"{count} {reason}" for reason, count in reasons.items())
         why = f"Of its linear layers: {why}." if why else "It has no linear layers."
@@ -74,4 +76,10 @@ def revert(model: Model) -> Model:
         classes.make_plain(layer)
     fusion.unfuse(model)
     shortcuts.update(model)
+    if any(map(dispatched.is_selected, model.modules())):
+        warnings.warn(
+            "octavo.revert left the experts in FP8, because their config selects Octavo and other "
+            'models may share it. Call set_experts_implementation("grouped_mm").',
+            stacklevel=2,
+        )
     return model

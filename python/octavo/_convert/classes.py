@@ -8,10 +8,16 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from octavo import nn
+from octavo import _plain_experts, nn
+from octavo._convert import dispatched
 from octavo._linear import linear
 
-ORIGINALS: dict[type, type] = {nn.Linear: torch.nn.Linear}
+_OWN_CLASSES: dict[type, type] = {
+    torch.nn.Linear: nn.Linear,
+    _plain_experts.GroupedLinear: nn.GroupedLinear,
+    _plain_experts.GatedExperts: nn.GatedExperts,
+}
+ORIGINALS: dict[type, type] = {fp8: plain for plain, fp8 in _OWN_CLASSES.items()}
 
 
 class _Conv1D(torch.nn.Module):
@@ -28,6 +34,20 @@ class _Conv1D(torch.nn.Module):
         return f"Conv1D(nf={self.nf}, nx={self.nx}, recipe={self.recipe!r})"
 
 
+class _Experts(torch.nn.Module):
+    """The FP8 side of transformers' experts. Their config is shared, so it is left as it is."""
+
+    recipe: str
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        return dispatched.forward(self, hidden_states, top_k_index, top_k_weights, self.recipe)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, (super().extra_repr(), f"recipe={self.recipe!r}")))
+
+
 def plain_base(module: torch.nn.Module) -> Any:
     """The kind of linear layer that `module` is, if any: torch's Linear or transformers' Conv1D."""
     # A model that holds a Conv1D has imported it already.
@@ -36,7 +56,7 @@ def plain_base(module: torch.nn.Module) -> Any:
 
 
 def is_fp8(module: torch.nn.Module) -> bool:
-    return isinstance(module, nn.Linear | _Conv1D)
+    return isinstance(module, nn.Linear | nn.GroupedLinear | nn.GatedExperts | _Conv1D | _Experts)
 
 
 def features(layer: Any) -> tuple[int, int]:
@@ -67,12 +87,22 @@ def derive(
     return derived
 
 
+def _fp8_bases(original: type) -> tuple[type, ...]:
+    for plain, fp8 in _OWN_CLASSES.items():
+        if issubclass(original, plain):
+            return original, fp8
+    if not hasattr(original, "_apply_gate"):
+        return _Conv1D, original
+    # This may be a process that only unpickles the module.
+    dispatched.recognize()
+    return _Experts, original
+
+
 @functools.cache
 def _fp8_class(original: type) -> type:
-    if original is torch.nn.Linear:
-        return nn.Linear
-    bases = (original, nn.Linear) if issubclass(original, torch.nn.Linear) else (_Conv1D, original)
-    fp8: type = derive(original, bases, _fp8_class, {})
+    if original in _OWN_CLASSES:
+        return _OWN_CLASSES[original]
+    fp8: type = derive(original, _fp8_bases(original), _fp8_class, {})
     return fp8
 
 
@@ -98,3 +128,4 @@ def can_make_plain(layer: torch.nn.Module) -> bool:
 def make_plain(layer: torch.nn.Module) -> None:
     _change_class(layer, ORIGINALS.__getitem__)
     del layer.recipe
+    vars(layer).pop(dispatched.APART, None)

@@ -1,13 +1,12 @@
-"""What becomes of each linear layer, and why. `convert` acts on it and `advise` reports it."""
+"""What becomes of each layer, and why. `convert` acts on it and `advise` reports it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from octavo import _core
-from octavo._convert import classes, families, fusion, inputs, selection
-from octavo._recipe import RECIPES
+from octavo._convert import classes, dispatched, fusion, inputs, plans, selection
+from octavo._convert.plans import Plan
 
 Filter = Callable[[torch.nn.Module, str], bool]
 
@@ -17,35 +16,19 @@ class Decision(NamedTuple):
     layer: torch.nn.Module
     convert: bool
     reason: str
-    prediction: _core.Prediction
-    """For the whole group, if the layer is judged in one."""
-    group: fusion.Group | None
+    plan: Plan
 
 
-def _predict_group(group: fusion.Group, recipe: _core.Recipe, tokens: int) -> _core.Prediction:
-    in_features, out_features = zip(*map(classes.features, group.layers), strict=True)
-    normalized = group.decoder_layer is not None
-    if group.part == families.MLP:
-        return _core.predict_gated_mlp(recipe, tokens, in_features[0], out_features[0], normalized)
-    return _core.predict_projections(
-        recipe, tokens, in_features[0], list(out_features), normalized, False
-    )
-
-
-def _predict_alone(
-    layer: torch.nn.Module, recipe: _core.Recipe, tokens: int, input_is_kept: bool
-) -> _core.Prediction:
-    in_features, out_features = classes.features(layer)
-    return _core.predict_projections(
-        recipe, tokens, in_features, [out_features], False, input_is_kept
-    )
-
-
-def _how_it_gains(group: fusion.Group | None) -> str:
-    if group is None:
-        return "gains on its own"
-    part = "a fused MLP" if group.part == families.MLP else "fused q, k, v"
-    return f"gains in {part}" + ("" if group.decoder_layer is None else " with the norm")
+def _verdict(layer: torch.nn.Module, plan: Plan, tokens: int, force: bool) -> tuple[bool, str]:
+    if plan.prediction.gains:
+        return True, f"gains {plan.manner}"
+    if force:
+        return True, "forced"
+    if classes.is_fp8(layer) or dispatched.is_selected(layer):
+        return True, "in FP8 already"
+    # A predicted gain may be within the model's error, or a loss on a slower host.
+    aim = "for a sure gain" if plan.prediction.speedup > 1 else "to gain"
+    return False, f"too small {aim} at tokens={tokens}, unless force=True"
 
 
 def decide(
@@ -57,8 +40,8 @@ def decide(
     fuse: bool,
     force: bool,
 ) -> list[Decision]:
-    """One decision for each linear layer, in the model's order. The model is not changed."""
-    layers = list(selection.linear_layers(model))
+    """One decision for each linear layer and stack of experts, in order. Nothing is changed."""
+    layers = list(selection.layers(model))
     obstacles = {}
     for name, layer, obstacle in layers:
         if obstacle is not None:
@@ -72,23 +55,19 @@ def decide(
         for layer in group.layers
     }
     kept = inputs.with_kept_input(model)
+    parent_of = {child: parent for parent in model.modules() for child in parent.children()}
 
     decisions = []
     for name, layer, _ in layers:
-        group = group_of.get(layer)
-        if group is None:
-            prediction = _predict_alone(layer, RECIPES[recipe], tokens, layer in kept)
+        if layer in group_of:
+            plan = plans.for_group(group_of[layer], recipe, tokens)
+        elif classes.plain_base(layer) is None:
+            plan = plans.for_stack(layer, parent_of.get(layer), recipe, tokens, fuse)
         else:
-            prediction = _predict_group(group, RECIPES[recipe], tokens)
+            plan = plans.for_layer(layer, recipe, tokens, layer in kept)
         if layer in obstacles:
             convert, reason = False, obstacles[layer]
-        elif prediction.gains:
-            convert, reason = True, _how_it_gains(group)
-        elif force or classes.is_fp8(layer):
-            convert, reason = True, "forced" if force else "in FP8 already"
         else:
-            # A predicted gain may be within the model's error, or a loss on a slower host.
-            aim = "for a sure gain" if prediction.speedup > 1 else "to gain"
-            convert, reason = False, f"too small {aim} at tokens={tokens}, unless force=True"
-        decisions.append(Decision(name, layer, convert, reason, prediction, group))
+            convert, reason = _verdict(layer, plan, tokens, force)
+        decisions.append(Decision(name, layer, convert, reason, plan))
     return decisions

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from octavo._bypass import KNOWN_FORWARDS
 
+# What follows the prefix in each class's name.
+LAYER, ATTENTION, MLP, NORM = "DecoderLayer", "Attention", "MLP", "RMSNorm"
+
 
 class Family(NamedTuple):
-    """Four classes that are built and called as Llama's are, and whose names share a prefix."""
+    """Classes that are built and called as Llama's are, and whose names share a prefix."""
 
     module: str
     prefix: str
@@ -16,6 +19,8 @@ class Family(NamedTuple):
     """The attribute in which the norm keeps it."""
     weight_offset: float = 0.0
     """What the norm adds to its weight."""
+    blocks: tuple[str, ...] = (ATTENTION, MLP)
+    """Those of the two that it has in Llama's form."""
 
 
 FAMILIES = (
@@ -24,11 +29,14 @@ FAMILIES = (
     Family("transformers.models.qwen2.modeling_qwen2", "Qwen2"),
     Family("transformers.models.qwen3.modeling_qwen3", "Qwen3"),
     Family("transformers.models.gemma.modeling_gemma", "Gemma", epsilon="eps", weight_offset=1.0),
+    Family("transformers.models.mixtral.modeling_mixtral", "Mixtral", blocks=(ATTENTION,)),
+    Family("transformers.models.qwen2_moe.modeling_qwen2_moe", "Qwen2Moe"),
+    Family("transformers.models.qwen3_moe.modeling_qwen3_moe", "Qwen3Moe"),
+    Family("transformers.models.deepseek_v3.modeling_deepseek_v3", "DeepseekV3", blocks=(MLP,)),
+    Family("transformers.models.gpt_oss.modeling_gpt_oss", "GptOss", blocks=(ATTENTION,)),
     Family("octavo._train.model", "_", epsilon="eps"),
 )
 
-# What follows the prefix in each class's name.
-LAYER, ATTENTION, MLP, NORM = "DecoderLayer", "Attention", "MLP", "RMSNorm"
 PROJECTIONS = {
     ATTENTION: ("q_proj", "k_proj", "v_proj"),
     MLP: ("gate_proj", "up_proj", "down_proj"),
@@ -80,7 +88,7 @@ def _find(module: str, name: str) -> type | None:
 def recognize() -> None:
     """Looks up the classes that have been imported so far."""
     for family in FAMILIES:
-        for part in (LAYER, ATTENTION, MLP):
+        for part in (LAYER, *family.blocks):
             if kind := _find(family.module, family.prefix + part):
                 PARTS[kind] = part
         if kind := _find(family.module, family.prefix + NORM):

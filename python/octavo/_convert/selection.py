@@ -1,11 +1,11 @@
-"""Finds a model's linear layers, and those among them that have to stay as they are."""
+"""Finds a model's linear layers and experts, and those among them that have to stay as they are."""
 
 from collections.abc import Iterator
 
 import torch
 
 from octavo._checks import FLOAT_DTYPES
-from octavo._convert import classes
+from octavo._convert import classes, stacks
 
 
 def _role(parent: torch.nn.Module, name: str) -> str | None:
@@ -38,7 +38,11 @@ def _protected(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
 
 
 def _own_obstacle(layer: torch.nn.Module) -> str | None:
-    if "forward" in vars(layer) or type(layer).forward is not classes.plain_base(layer).forward:
+    base = classes.plain_base(layer)
+    is_expected = (
+        type(layer).forward is base.forward if base else stacks.has_expected_forward(layer)
+    )
+    if "forward" in vars(layer) or not is_expected:
         return "with a forward of its own"
     if hasattr(layer, "recipe"):
         return "with a recipe attribute of its own"
@@ -46,14 +50,14 @@ def _own_obstacle(layer: torch.nn.Module) -> str | None:
         return "lazy and not yet run"
     if any(parameter.dtype not in FLOAT_DTYPES for parameter in layer.parameters()):
         return "not in float32, float16 or bfloat16"
-    return None
+    return None if base else stacks.obstacle(layer)
 
 
-def linear_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str | None]]:
-    """Each linear layer once: its full name, itself, and why it can't be converted, if so."""
+def layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str | None]]:
+    """Each layer once: its full name, itself, and why it can't be converted, if so."""
     protected = _protected(model)
     for name, module in model.named_modules():
         if classes.is_fp8(module):
             yield name, module, None
-        elif classes.plain_base(module) is not None:
+        elif classes.plain_base(module) is not None or stacks.is_stack(module):
             yield name, module, protected.get(module) or _own_obstacle(module)

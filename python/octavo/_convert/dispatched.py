@@ -1,0 +1,165 @@
+"""Runs the experts of transformers, which describe themselves to whatever implements them."""
+
+import importlib
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _experts
+from octavo._bypass import can_skip, runs_fused
+from octavo._convert import families
+
+NAME = "octavo"
+APART = "_octavo_apart"
+"""An attribute that is true on experts that are not to fuse."""
+
+_HOME = "transformers.integrations.moe"
+_KNOWN_OPTIONS = (
+    "experts_class",
+    "experts_interface",
+    "has_bias",
+    "has_gate",
+    "has_post_expert_norm",
+    "is_concatenated",
+    "is_transposed",
+)
+
+# As far as `recognize` has found them: transformers' own gate, and the defaults of any options that
+# a later release has added to its decorator.
+_STOCK: dict[str, object] = {}
+_UNKNOWN_OPTIONS: dict[str, object] = {}
+
+
+def recognize() -> None:
+    families.recognize()
+    # A model that holds such experts has imported it already.
+    home = sys.modules.get(_HOME)
+    gate = getattr(home, "_default_apply_gate", None)
+    if home is None or gate is None:
+        return
+    if getattr(gate, "__globals__", None) is vars(home):
+        _STOCK["gate"] = gate
+    for name, option in inspect.signature(home.use_experts_implementation).parameters.items():
+        if name not in _KNOWN_OPTIONS:
+            _UNKNOWN_OPTIONS[name] = option.default
+
+
+def is_dispatcher(forward: Any) -> bool:
+    """Whether `forward` hands its module to the implementation that the config names."""
+    home = sys.modules.get(_HOME)
+    if home is None or getattr(forward, "__globals__", None) is not vars(home):
+        return False
+    # Quantized experts have a registry of their own.
+    registry = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    return registry is home.ALL_EXPERTS_FUNCTIONS
+
+
+def is_selected(module: Any) -> bool:
+    """Whether the config, rather than `convert`, makes `module` run in FP8."""
+    if not is_dispatcher(type(module).forward):
+        return False
+    return getattr(getattr(module, "config", None), "_experts_implementation", None) == NAME
+
+
+def unknown_option(module: Any) -> str | None:
+    for name, default in _UNKNOWN_OPTIONS.items():
+        if getattr(module, name, default) != default:
+            return name
+    return None
+
+
+def _has(module: Any, option: str, default: bool = False) -> bool:
+    """Early releases lack some of the options."""
+    return bool(getattr(module, option, default))
+
+
+def has_stock_gate(module: Any) -> bool:
+    """Whether each expert is down(act_fn(gate(x)) * up(x)) and nothing else."""
+    return (
+        type(module)._apply_gate is _STOCK.get("gate")
+        and "_apply_gate" not in module.__dict__
+        and _has(module, "has_gate", True)
+        and _has(module, "is_concatenated", True)
+        and not _has(module, "has_bias")
+        and not _has(module, "has_post_expert_norm")
+    )
+
+
+def activation_of(module: Any) -> str | None:
+    act_fn = getattr(module, "act_fn", None)
+    return "silu" if act_fn is torch.nn.functional.silu else families.ACTIVATIONS.get(type(act_fn))
+
+
+def _fused_activation(module: Any) -> str | None:
+    """None while the fused block can't stand in for the module."""
+    if getattr(module, APART, False) or not has_stock_gate(module):
+        return None
+    act_fn = module._modules.get("act_fn")
+    return activation_of(module) if act_fn is None or can_skip(act_fn) else None
+
+
+def _experts_of_rows(offsets: Tensor, rows: int) -> Tensor:
+    numbers = torch.arange(rows, device=offsets.device)
+    return torch.searchsorted(offsets, numbers, right=True).clamp(max=offsets.shape[0] - 1)
+
+
+def forward(module: Any, x: Tensor, indices: Tensor, weights: Tensor, recipe: str) -> Tensor:
+    """The result has the dtype of `x`, under autocast too, as transformers' own has."""
+    is_gated = _has(module, "has_gate", True)
+    up_name = "gate_up_proj" if is_gated else "up_proj"
+    # Each is read once, because a parametrization computes it at each read.
+    up, down = getattr(module, up_name), module.down_proj
+    if _has(module, "is_transposed"):
+        up, down = up.mT, down.mT
+
+    activation = _fused_activation(module)
+    if runs_fused(module, activation is not None) and activation is not None:
+        y = _experts.gated_experts(
+            x, up, down, indices, weights, activation=activation, recipe=recipe
+        )
+        return y.to(x.dtype)
+
+    up_bias = down_bias = None
+    if _has(module, "has_bias"):
+        up_bias, down_bias = getattr(module, up_name + "_bias"), module.down_proj_bias
+
+    def experts(rows: Tensor, offsets: Tensor) -> Tensor:
+        rows = _experts.grouped_linear(rows, up, offsets, up_bias, recipe=recipe)
+        rows = module._apply_gate(rows) if is_gated else module.act_fn(rows)
+        rows = _experts.grouped_linear(rows, down, offsets, down_bias, recipe=recipe)
+        if _has(module, "has_post_expert_norm"):
+            rows = module._apply_post_expert_norm(rows, _experts_of_rows(offsets, rows.shape[0]))
+        return rows
+
+    return _experts.routed(x, indices, weights, down.shape[0], experts).to(x.dtype)
+
+
+def _implementation(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if (option := unknown_option(self)) is not None:
+        raise ValueError(
+            f"octavo: {type(self).__name__} sets {option}, an option of transformers that this "
+            "release of Octavo doesn't know; choose another experts_implementation"
+        )
+    return forward(self, hidden_states, top_k_index, top_k_weights, "rowwise")
+
+
+def register_experts() -> None:
+    """Makes "octavo" an `experts_implementation` of transformers, with the recipe "rowwise".
+
+    Call it before loading the model. It imports transformers. `convert` doesn't need it.
+    """
+    try:
+        home = importlib.import_module(_HOME)
+    except ImportError as error:
+        raise ImportError(
+            "octavo.register_experts: it needs transformers 5 or later; install "
+            "octavo[transformers]"
+        ) from error
+    importlib.import_module("transformers.activations")
+    recognize()
+    home.ALL_EXPERTS_FUNCTIONS.register(NAME, _implementation)

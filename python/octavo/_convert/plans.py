@@ -1,0 +1,62 @@
+"""How a layer, a fused group or a stack of experts would run in FP8, and what that would gain."""
+
+from typing import NamedTuple
+
+import torch
+
+from octavo import _core, _plain_experts
+from octavo._convert import classes, families, fusion, stacks
+from octavo._recipe import RECIPES
+
+
+class Plan(NamedTuple):
+    recipe: str
+    prediction: _core.Prediction
+    """For the whole group, if the layer is judged in one."""
+    manner: str
+    """What follows "gains" in a reason."""
+    group: fusion.Group | None = None
+    stack: stacks.Stack | None = None
+
+
+def experts_recipe(recipe: str) -> str:
+    """Experts have no "tensorwise". They are most of a model's work, so they take the default."""
+    return "rowwise" if recipe == "tensorwise" else recipe
+
+
+def for_layer(layer: torch.nn.Module, recipe: str, tokens: int, input_is_kept: bool) -> Plan:
+    in_features, out_features = classes.features(layer)
+    prediction = _core.predict_projections(
+        RECIPES[recipe], tokens, in_features, [out_features], False, input_is_kept
+    )
+    return Plan(recipe, prediction, "on its own")
+
+
+def for_group(group: fusion.Group, recipe: str, tokens: int) -> Plan:
+    in_features, out_features = zip(*map(classes.features, group.layers), strict=True)
+    normalized = group.decoder_layer is not None
+    shared = RECIPES[recipe], tokens, in_features[0]
+    if group.part == families.MLP:
+        prediction = _core.predict_gated_mlp(*shared, out_features[0], normalized)
+        manner = "in a fused MLP"
+    else:
+        prediction = _core.predict_projections(*shared, list(out_features), normalized, False)
+        manner = "in fused q, k, v"
+    return Plan(recipe, prediction, manner + (" with the norm" if normalized else ""), group=group)
+
+
+def for_stack(
+    layer: torch.nn.Module, parent: torch.nn.Module | None, recipe: str, tokens: int, fuse: bool
+) -> Plan:
+    stack, recipe = stacks.sizes(layer, parent), experts_recipe(recipe)
+    shared = RECIPES[recipe], tokens, stack.experts
+    widths = stack.in_features, stack.out_features
+    if isinstance(layer, _plain_experts.GroupedLinear):
+        return Plan(
+            recipe, _core.predict_grouped_layer(*shared, *widths), "on its own", stack=stack
+        )
+    fused = stacks.would_fuse(layer, stack, fuse)
+    prediction = _core.predict_experts(
+        *shared, stack.experts_per_token, *widths, stack.is_gated, fused
+    )
+    return Plan(recipe, prediction, f"as {'fused' if fused else 'unfused'} experts", stack=stack)
