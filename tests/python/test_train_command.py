@@ -70,6 +70,19 @@ def test_json_is_alone_on_stdout(train, data, device):
         assert document["ratios"][measure] == fp8[measure] / bf16[measure]
 
 
+def test_experts_are_announced_and_recorded(train, device):
+    result = train("--json", "--device", device, "--experts", "3", "--recipe", "tensorwise")
+    assert "2 of 3 experts for each token, 56 wide, recipe rowwise" in result.stderr
+    assert json.loads(result.stdout)["settings"]["experts"] == 3
+
+
+@pytest.mark.parametrize("count", ["0", "1024"])
+def test_a_count_of_experts_that_bf16_cannot_run_is_a_usage_error(train, count):
+    result = train("--experts", count)
+    assert result.exit_code == 2
+    assert "--experts" in result.stderr
+
+
 def test_the_seed_fixes_the_result(train):
     first, again, other = (
         json.loads(train("--json", "--seed", seed).stdout)["runs"]["fp8"]["validation_loss"]
@@ -93,6 +106,7 @@ def test_a_path_is_printed_as_text(train):
         (["--width", "1000000"], "the model needs about"),
         (["--layers", "1000000000"], "the model needs about"),
         (["--batch", "1000000000"], "the model needs about"),
+        (["--width", "65536", "--experts", "1000"], "free; lower --width, --layers, --experts"),
         (["--recipe", "best"], "--recipe is 'best', but must be 'rowwise', 'tensorwise' or "),
         (["--device", "gpu"], "--device is 'gpu', but must be cpu, cuda or cuda:N"),
     ],

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import emulation
 import octavo
 from decoders import ALL_FUSED, assert_as_accurate, recorded_fusions
 from octavo._train import memory, run
@@ -98,6 +99,55 @@ def test_fp8_trains_fused_and_as_accurately_as_unfused(device):
     assert_as_accurate(ours, results(octavo.convert(fused, fuse=False)), results(plain))
 
 
+@pytest.mark.parametrize(("width", "experts"), [(3, 1), (37, 5), (32, 8)])
+def test_experts_are_the_same_model_in_both_precisions(device, width, experts):
+    settings = replace(SMALL, width=width, experts=experts)
+    plain, fp8 = (run.build_model(settings, p, torch.device(device)) for p in ("bf16", "FP8"))
+    torch.testing.assert_close(fp8.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert sum(p.numel() for p in plain.parameters()) == settings.parameters
+    mixture = fp8.layers[0].mlp
+    assert (type(mixture.experts), type(mixture.router)) == (
+        octavo.nn.GatedExperts,
+        torch.nn.Linear,
+    )
+    tokens = torch.randint(256, (4, 15), device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert emulation.signal_to_noise(fp8(tokens).cpu(), plain(tokens).cpu().double()) > 15
+
+
+def test_the_balancing_loss_is_one_for_an_even_router_and_grows_with_favourites():
+    mixture = run.build_model(replace(SMALL, experts=4), "bf16", torch.device("cpu")).layers[0].mlp
+    torch.nn.init.eye_(mixture.router.weight)
+    favourite, imbalances = torch.zeros(32), []
+    favourite[:2] = 50
+    mixture(torch.stack([favourite, favourite.roll(2)])[None], imbalances)
+    mixture(torch.stack([favourite, favourite])[None], imbalances)
+    assert torch.stack(imbalances).tolist() == pytest.approx([1, 2])
+
+
+def test_the_balancing_loss_trains_the_router_but_is_not_reported(monkeypatch):
+    settings = replace(SMALL, experts=4, steps=2)
+    usual = train(corpus_of(COUNTING, settings), settings, "bf16").training_losses
+    monkeypatch.setattr(run, "_BALANCING_WEIGHT", 100)
+    heavy = train(corpus_of(COUNTING, settings), settings, "bf16").training_losses
+    assert usual[0] == heavy[0]
+    assert usual[1] != heavy[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "FP8"])
+def test_a_step_with_experts_never_waits_for_the_gpu(precision):
+    model = run.build_model(replace(SMALL, experts=4), precision, torch.device("cuda"))
+    optimizer, windows = run._build_optimizer(model), torch.randint(256, (4, 16), device="cuda")
+    first = run._take_step(model, optimizer, windows, 1e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = run._take_step(model, optimizer, windows, 1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert second < first
+
+
 def test_the_learning_rate_warms_up_decays_and_scales_with_width():
     settings = replace(DEFAULTS["cuda"], width=512, steps=1000)
     rates = [settings.learning_rate(step) for step in (1, 100, 550, 1000)]
@@ -105,9 +155,9 @@ def test_the_learning_rate_warms_up_decays_and_scales_with_width():
     assert DEFAULTS["cuda"].peak_learning_rate == pytest.approx(1.25e-4)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_both_precisions_learn_to_the_same_loss(device, recipe):
-    settings = replace(SMALL, recipe=recipe)
+@pytest.mark.parametrize(("recipe", "experts"), [*((r, None) for r in RECIPES), ("rowwise", 4)])
+def test_both_precisions_learn_to_the_same_loss(device, recipe, experts):
+    settings = replace(SMALL, recipe=recipe, experts=experts)
     corpus = corpus_of(COUNTING[:23] * 100, settings, device)
     bf16, fp8 = train(corpus, settings, "bf16"), train(corpus, settings, "FP8")
     assert len(bf16.training_losses) == 40
@@ -147,8 +197,9 @@ def test_nothing_of_a_run_outlives_it(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_peak_memory_is_each_runs_own_and_within_the_estimate():
-    large = replace(SMALL, width=1024, layers=2, steps=2, batch=16, context=512)
+@pytest.mark.parametrize("experts", [None, 8])
+def test_peak_memory_is_each_runs_own_and_within_the_estimate(experts):
+    large = replace(SMALL, width=1024, layers=2, steps=2, batch=16, context=512, experts=experts)
     gc.collect()
     before = torch.cuda.memory_allocated()
     peaks = [

@@ -9,10 +9,9 @@ import octavo
 from octavo._advise.advice import as_json
 from octavo._advise.config import MOST_SIZE, ConfigError
 from octavo._advise.skeleton import build_skeleton
-from octavo._checks import one_of
+from octavo._cli.recipe import RecipeOption, check_recipe_option
 from octavo._cli.terminal import fail, print_json
 from octavo._convert.arguments import MOST_TOKENS
-from octavo._recipe import RECIPES
 
 _DEFAULT_TOKENS = 8192
 
@@ -53,14 +52,11 @@ def advise(
             help=f"Batch times sequence length, in one GPU's pass; {_DEFAULT_TOKENS} by default.",
         ),
     ] = None,
-    recipe: Annotated[
-        str, typer.Option(metavar="NAME", help=f"The FP8 recipe: {', '.join(RECIPES)}.")
-    ] = "rowwise",
+    recipe: RecipeOption = "rowwise",
     json: Annotated[bool, typer.Option("--json", help="Print the advice as JSON.")] = False,
 ) -> None:
     """Predict what FP8 would gain for a model or a layer. Needs no GPU and no weights."""
-    if recipe not in RECIPES:
-        fail("advise", f"--recipe is '{recipe}', but must be {one_of(tuple(RECIPES))}")
+    check_recipe_option("advise", recipe)
     if model and shape is None:
         tokens = _DEFAULT_TOKENS if tokens is None else tokens
         _check_range("--tokens", tokens, MOST_TOKENS)

@@ -9,10 +9,11 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 import octavo
-from octavo._checks import one_of
 from octavo._cli.devices import choose_device, device_name
+from octavo._cli.recipe import RecipeOption, check_recipe_option
 from octavo._cli.terminal import console, fail, note, print_json
-from octavo._recipe import RECIPES
+from octavo._convert.plans import experts_recipe
+from octavo._plain_experts import MOST_GROUPS_ON_GPU
 from octavo._train import memory, run
 from octavo._train.comparison import Comparison
 from octavo._train.corpus import Corpus
@@ -38,6 +39,11 @@ def _announce(settings: Settings, text: Text, device: torch.device) -> None:
         f"Model:  width {settings.width}, depth {settings.layers}, "
         f"{settings.parameters:,} parameters, recipe {settings.recipe}"
     )
+    if settings.experts:
+        note(
+            f"        {settings.experts_per_token} of {settings.experts:,} experts for each token, "
+            f"{settings.expert_width} wide, recipe {experts_recipe(settings.recipe)}"
+        )
     note(f"Steps:  {settings.steps:,} of {settings.batch} x {settings.context} bytes")
     caveat = "; FP8 is emulated, so speeds say nothing of a GPU's" if device.type == "cpu" else ""
     note(f"Device: {device_name(device)}{caveat}")
@@ -75,6 +81,7 @@ def _describe(settings: Settings, text: Text, corpus: Corpus) -> dict[str, objec
         "settings": {
             "width": settings.width,
             "layers": settings.layers,
+            "experts": settings.experts,
             "steps": settings.steps,
             "batch": settings.batch,
             "context": settings.context,
@@ -105,15 +112,22 @@ def train(
     steps: Annotated[int | None, _size_option("steps", "Training steps")] = None,
     width: Annotated[int | None, _size_option("width", "The model's width")] = None,
     layers: Annotated[int | None, _size_option("layers", "The model's depth")] = None,
+    experts: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MOST_GROUPS_ON_GPU,
+            metavar="N",
+            help="Experts in place of each layer's MLP, of which a token takes two.",
+        ),
+    ] = None,
     batch: Annotated[int | None, _size_option("batch", "Sequences in a step")] = None,
     context: Annotated[int | None, _size_option("context", "Bytes in a sequence")] = None,
     seed: Annotated[
         int,
         typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the weights and the batches."),
     ] = 0,
-    recipe: Annotated[
-        str, typer.Option(metavar="NAME", help=f"The FP8 recipe: {', '.join(RECIPES)}.")
-    ] = "rowwise",
+    recipe: RecipeOption = "rowwise",
     device: Annotated[
         str | None,
         typer.Option(
@@ -123,8 +137,7 @@ def train(
     json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Train a language model in bf16 and in FP8, and compare the two."""
-    if recipe not in RECIPES:
-        fail("train", f"--recipe is '{recipe}', but must be {one_of(tuple(RECIPES))}")
+    check_recipe_option("train", recipe)
     # As a Path, an unset shell variable would stand for the current folder.
     if data == "":
         fail("train", "--data is empty, but must name a text file or a folder")
@@ -133,7 +146,7 @@ def train(
     try:
         text = read_text(None if data is None else Path(data))
         place = choose_device("train", device)
-        settings = replace(DEFAULTS[place.type], seed=seed, recipe=recipe, **given)
+        settings = replace(DEFAULTS[place.type], experts=experts, seed=seed, recipe=recipe, **given)
         with memory.explaining_exhaustion(place):
             corpus = Corpus(text, settings, place)
             memory.check_fits(settings, place)

@@ -11,7 +11,7 @@ import torch
 from octavo._train.error import TrainingError
 from octavo._train.settings import VOCABULARY, Settings
 
-_REMEDY = "lower --width, --layers, --batch or --context"
+_REMEDY = "lower --width, --layers, --experts, --batch or --context"
 # How PyTorch's CPU allocator, the CUDA runtime and cuBLAS say it, each in a plain RuntimeError.
 _ALLOCATION_FAILURE = re.compile("can't allocate memory|bad_alloc|out of memory|ALLOC_FAILED")
 # Modules, tensors and autograd's nodes, which outweigh the numbers in a very narrow model.
@@ -28,9 +28,17 @@ def needed_bytes(settings: Settings) -> int:
     saved = settings.layers * (12 * width + 8 * attention + 8 * hidden)
     # The last norm, the logits, and the gradients in flight in one layer.
     passing = 16 * width + 16 * VOCABULARY + 4 * hidden
+    # The largest weight's gradient, before it is widened to float32.
+    weight_gradient = 2 * width * hidden
+    if settings.experts:
+        # Each choice's input and output, the router's logits and probabilities, and the indices.
+        routing = 4 * settings.experts_per_token * width + 6 * settings.experts + 128
+        saved += settings.layers * routing
+        passing += 2 * routing
+        weight_gradient = 4 * settings.experts * width * settings.expert_width
     # A parameter has two moments. Its bf16 copy and the activations give way to its gradient.
     after_forward = 14 * settings.parameters + settings.step_tokens * saved
-    after_backward = 16 * settings.parameters + 2 * width * hidden
+    after_backward = 16 * settings.parameters + weight_gradient
     tensors = max(after_forward, after_backward) + settings.step_tokens * passing
     fragmentation = tensors // 8
     return tensors + fragmentation + settings.layers * _LAYER_OBJECT_BYTES + _LIBRARY_BYTES

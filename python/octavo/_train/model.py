@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from octavo._plain_experts import GatedExperts
 from octavo._train.rotary import rotate, rotation_table
 from octavo._train.settings import VOCABULARY, Settings
 
@@ -58,17 +59,39 @@ class _MLP(nn.Module):
         return y
 
 
+class _Mixture(nn.Module):
+    """Sends each token to the experts that its router scores highest, as Mixtral does."""
+
+    def __init__(self, settings: Settings, experts: int) -> None:
+        super().__init__()
+        self.top_k = settings.experts_per_token
+        self.router = nn.Linear(settings.width, experts, bias=False)
+        self.experts = GatedExperts(experts, settings.width, settings.expert_width)
+
+    def forward(self, x: Tensor, imbalances: list[Tensor] | None) -> Tensor:
+        tokens = x.flatten(0, 1)
+        probabilities = self.router(tokens).softmax(1, dtype=torch.float32)
+        scores, choices = probabilities.topk(self.top_k)
+        if imbalances is not None:
+            # Switch Transformer's measure, which is 1 where all experts are chosen alike.
+            shares = torch.zeros_like(probabilities).scatter_(1, choices, 1 / self.top_k).mean(0)
+            imbalances.append(len(shares) * (shares * probabilities.mean(0)).sum())
+        y: Tensor = self.experts(tokens, choices, scores / scores.sum(1, keepdim=True))
+        return y.view(x.shape)
+
+
 class _DecoderLayer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.input_layernorm = _RMSNorm(settings.width)
         self.self_attn = _Attention(settings)
         self.post_attention_layernorm = _RMSNorm(settings.width)
-        self.mlp = _MLP(settings)
+        self.mlp = _Mixture(settings, settings.experts) if settings.experts else _MLP(settings)
 
-    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rotations: Tensor, imbalances: list[Tensor] | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotations)
-        y: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        mlp, normalized = self.mlp, self.post_attention_layernorm(x)
+        y: Tensor = x + (mlp(normalized, imbalances) if type(mlp) is _Mixture else mlp(normalized))
         return y
 
 
@@ -96,14 +119,15 @@ class LanguageModel(nn.Module):
         nn.init.normal_(self.embedding.weight, generator=generator)
         # What all the branches add to the residual stream is the same at every depth.
         branch_std = settings.weight_std / math.sqrt(2 * settings.layers)
-        for name, module in self.named_modules():
-            if isinstance(module, nn.Linear):
-                std = branch_std if name.endswith(("o_proj", "down_proj")) else settings.weight_std
-                nn.init.normal_(module.weight, std=std, generator=generator)
+        for name, weight in self.named_parameters():
+            if weight.dim() > 1 and weight is not self.embedding.weight:
+                std = branch_std if "o_proj" in name or "down_proj" in name else settings.weight_std
+                nn.init.normal_(weight, std=std, generator=generator)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, imbalances: list[Tensor] | None = None) -> Tensor:
+        """Each layer of experts adds its balancing loss to `imbalances`."""
         x = self.embedding(tokens)
         for layer in self.layers:
-            x = layer(x, self.rotations)
+            x = layer(x, self.rotations, imbalances)
         logits: Tensor = self.lm_head(self.norm(x))
         return logits

@@ -22,6 +22,7 @@ OnProgress = Callable[[int, float], None]
 """Is told how many steps are done, and the last one's loss."""
 
 _MOST_GRADIENT_NORM = 1.0
+_BALANCING_WEIGHT = 0.01
 _MOST_UNTIMED_STEPS = 10
 # Reading a loss makes the host wait for the GPU, which then waits for the host.
 _GPU_STEPS_BETWEEN_READS = 10
@@ -54,17 +55,19 @@ def _build_optimizer(model: LanguageModel) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
 
-def _loss(model: LanguageModel, windows: Tensor) -> Tensor:
+def _loss(model: LanguageModel, windows: Tensor, imbalances: list[Tensor] | None = None) -> Tensor:
     with torch.autocast(windows.device.type, torch.bfloat16):
-        logits = model(windows[:, :-1])
+        logits = model(windows[:, :-1], imbalances)
     return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
 def _take_step(
     model: LanguageModel, optimizer: torch.optim.Optimizer, windows: Tensor, learning_rate: float
 ) -> Tensor:
-    loss = _loss(model, windows)
-    loss.backward()
+    """Returns the cross-entropy alone."""
+    imbalances: list[Tensor] = []
+    loss = _loss(model, windows, imbalances)
+    (loss + _BALANCING_WEIGHT * torch.stack(imbalances).mean() if imbalances else loss).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), _MOST_GRADIENT_NORM, foreach=True)
     for group in optimizer.param_groups:
         group["lr"] = learning_rate

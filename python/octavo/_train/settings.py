@@ -23,6 +23,7 @@ class Settings:
     batch: int
     context: int
     most_validation_tokens: int
+    experts: int | None = None
     seed: int = 0
     recipe: str = "rowwise"
 
@@ -40,8 +41,18 @@ class Settings:
         return self.width * 7 // 2
 
     @property
+    def experts_per_token(self) -> int:
+        return min(2, self.experts or 1)
+
+    @property
+    def expert_width(self) -> int:
+        """A token's experts together are as wide as the MLP that they replace."""
+        return self.hidden_width // self.experts_per_token
+
+    @property
     def parameters(self) -> int:
-        layer = 4 * self.attention_width + 3 * self.hidden_width + 2
+        mlp = self.experts * (3 * self.expert_width + 1) if self.experts else 3 * self.hidden_width
+        layer = 4 * self.attention_width + mlp + 2
         return self.width * (self.layers * layer + 2 * VOCABULARY + 1)
 
     @property
