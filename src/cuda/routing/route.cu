@@ -1,5 +1,7 @@
 // A stable counting sort of the choices by expert. No order depends on an atomic, so it repeats.
+#include <cub/block/block_load.cuh>
 #include <cub/block/block_scan.cuh>
+#include <cub/block/block_store.cuh>
 
 #include "cuda/jobs.h"
 #include "cuda/ptx/warp.cuh"
@@ -62,24 +64,29 @@ __global__ void __launch_bounds__(kCountThreads)
 __global__ void __launch_bounds__(kScanThreads)
     place_shares_kernel(const __grid_constant__ RoutingJob job) {
   constexpr int kEach = 8;
+  // One multiprocessor writes a sector a clock, however little of it, so accesses must coalesce.
+  using Load = cub::BlockLoad<int, kScanThreads, kEach, cub::BLOCK_LOAD_WARP_TRANSPOSE>;
+  using Store = cub::BlockStore<int, kScanThreads, kEach, cub::BLOCK_STORE_WARP_TRANSPOSE>;
   using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan;
+  __shared__ union {
+    Load::TempStorage load;
+    Store::TempStorage store;
+  } exchange;
   const int entries = (job.expert_count + 1) * job.shares;
   wait_for_earlier_kernels();
 
   int rows_before = 0;
   for (int first = 0; first < entries; first += kScanThreads * kEach) {
-    const int own = first + static_cast<int>(threadIdx.x) * kEach;
     int rows[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) rows[i] = own + i < entries ? job.share_counts[own + i] : 0;
     int total = 0;
+    Load(exchange.load).Load(job.share_counts + first, rows, entries - first, 0);
     Scan(scan).ExclusiveSum(rows, rows, total);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (own + i < entries) job.share_counts[own + i] = rows_before + rows[i];
-    }
+    for (int& row : rows) row += rows_before;
     rows_before += total;
+    __syncthreads();
+    Store(exchange.store).Store(job.share_counts + first, rows, entries - first);
     __syncthreads();
   }
   for (std::uint32_t expert = threadIdx.x; expert < job.expert_count; expert += kScanThreads) {
