@@ -1,6 +1,8 @@
 // down(activation(gate(X)) * up(X)). The product in the middle is never saved: the backward pass
 // computes it again from the outputs of gate and up.
 //
+// An activation that isn't gated has no up projection, and all that is given for one is ignored.
+//
 // With choices it is a block of experts, whose layers are stacks as with offsets, and have no bias.
 // X, Y and their gradients have a row for each token, and are as a norm's input. All that lies
 // between, the saved input too, has a row for each choice. The choice's weight goes into the
@@ -25,6 +27,8 @@ struct GatedMlpForward {
   /// Written for down's dW, unless that takes a form of its own, as under `blockwise`.
   std::optional<View> product_scale;
   std::optional<Choices> choices = {};
+  /// Under `relu2`, contiguous float32 of [M, 2], written: what pruning would drop. See PruningCounts.
+  std::optional<View> counts = {};
 };
 
 struct GatedMlpBackward {

@@ -1,14 +1,18 @@
-// The activations of a gated MLP, with their derivatives.
+// The activations of an MLP, with their derivatives.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
 #include "numerics/host_device.h"
+#include "numerics/sparsity.h"
 
 namespace octavo {
 
-enum class Activation : std::uint8_t { silu, gelu, gelu_tanh };
+enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu2 };
+
+/// Whether an MLP multiplies it by a second projection.
+constexpr bool is_gated(Activation kind) { return kind != Activation::relu2; }
 
 struct Activated {
   float value;
@@ -27,10 +31,13 @@ OCTAVO_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
 
 OCTAVO_HOST_DEVICE float sigmoid(float x) { return reciprocal(1.0F + exponential(-x)); }
 
-/// Each is x times a factor that rises from 0 to 1. A non-finite x gives a non-finite value.
+/// A gated one is x times a factor that rises from 0 to 1, and is not finite if x isn't.
 template <Activation Kind>
 OCTAVO_HOST_DEVICE Activated activate(float x) {
-  if constexpr (Kind == Activation::gelu) {
+  if constexpr (Kind == Activation::relu2) {
+    const float positive = rectify(x);
+    return {positive * positive, 2.0F * positive};
+  } else if constexpr (Kind == Activation::gelu) {
     // The normal distribution's tail to within 7.5e-8: Abramowitz and Stegun, formula 26.2.17.
     const float density = 0.39894228F * exponential(-0.5F * x * x);
     const float t = reciprocal(1.0F + 0.2316419F * fabsf(x));
@@ -58,6 +65,7 @@ OCTAVO_HOST_DEVICE Activated activate(float x) {
 template <typename Visitor>
 constexpr decltype(auto) visit_activation(Activation kind, const Visitor& visitor) {
   using enum Activation;
+  if (kind == relu2) return visitor.template operator()<relu2>();
   if (kind == gelu) return visitor.template operator()<gelu>();
   if (kind == gelu_tanh) return visitor.template operator()<gelu_tanh>();
   return visitor.template operator()<silu>();

@@ -6,6 +6,7 @@
 #include "plan/fused_jobs.h"
 #include "plan/gemm_job.h"
 #include "plan/routing_jobs.h"
+#include "plan/sparse_jobs.h"
 
 namespace octavo {
 
@@ -41,6 +42,16 @@ class Backend {
   virtual void lay_out_groups(const GroupJob& job) const = 0;
   virtual void route(const RoutingJob& job) const = 0;
   virtual void sum_by_token(const TokenSumJob& job) const = 0;
+  virtual void sparsify(const SparsifyJob& job) const = 0;
+  virtual void cast_sparse_gradient(const SparseGradientJob& job) const = 0;
+  virtual void expand(const ExpandJob& job) const = 0;
+  virtual void measure_features(const FeatureJob& job) const = 0;
+  virtual void pick_densest(const DensestJob& job) const = 0;
+  virtual void prune_tokens(const TokenPruneJob& job) const = 0;
+  /// Row p of `to`, which is column-major, gets the codes of a TokenOrder's place p, or zeros.
+  /// `from` has aligned rows.
+  virtual void order_tokens(const View& from, const View& to) const = 0;
+  virtual void add_rows(const AddRowsJob& job) const = 0;
 };
 
 }  // namespace octavo

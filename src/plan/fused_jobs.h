@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "numerics/activation.h"
-#include "plan/cast_jobs.h"
+#include "plan/sparse_jobs.h"
 
 namespace octavo {
 
@@ -28,12 +28,14 @@ struct RmsNorm {
   float* inverse_rms = nullptr;
 };
 
-/// (activation(gate) * up) * weight.
+/// (activation(gate) * up) * weight. An activation that isn't gated reads no `up`, which counts as 1
+/// and has no gradient, and takes no weights.
 struct GatedProduct {
   View gate;
   View up;
   Activation activation = Activation::silu;
   const float* row_weights = nullptr;  ///< 1 if absent
+  PruningCounts counts = {};  ///< optional: of the rectified gate, by the row job under `relu2`
 };
 
 /// Row r is row `source_rows[r]` of x.

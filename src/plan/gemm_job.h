@@ -6,6 +6,7 @@
 #include "octavo/view.h"
 #include "plan/groups.h"
 #include "plan/scale_map.h"
+#include "plan/sparse_matrix.h"
 
 namespace octavo {
 
@@ -75,6 +76,12 @@ struct GemmJob {
   /// their `out` is row-major.
   Ragged ragged = Ragged::none;
   Groups groups;
+  /// If set, `a` is the kept codes of a sparse matrix, in e4m3. It has no step scales and no groups.
+  Metadata metadata;
+  View row_bias;  ///< [1, 1, M], only with metadata and in place of `bias`
+
+  constexpr std::int64_t depth() const { return b.shape.columns; }
+  constexpr int step_length() const { return metadata ? kSparseStepLength : kGemmStepLength; }
 };
 
 }  // namespace octavo

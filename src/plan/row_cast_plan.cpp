@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "plan/layout.h"
+#include "plan/sparse_matrix.h"
 
 namespace octavo {
 namespace {
@@ -29,17 +30,27 @@ int bytes_per_thread(Shape shape, DType dtype) {
   return row_bytes <= 256 || is_small ? kMinRowCastBytesPerThread : 2 * kMinRowCastBytesPerThread;
 }
 
-}  // namespace
-
-RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster) {
-  const int chunks_per_thread =
-      bytes_per_thread(shape, dtype) / (kChunkLength * element_bytes(dtype));
-  const std::int64_t chunks = ceil_div(shape.columns, kChunkLength);
+RowCastPlan spread_bytes(std::int64_t columns, DType dtype, int thread_bytes, bool in_one_cluster) {
+  const int chunks_per_thread = thread_bytes / (kChunkLength * element_bytes(dtype));
+  const std::int64_t chunks = ceil_div(columns, kChunkLength);
   const std::int64_t warps = ceil_div(chunks, std::int64_t{chunks_per_thread} * kWarpThreads);
   if (warps <= kMostWarpsWithoutCluster) return spread(chunks, chunks_per_thread, 1);
   const std::int64_t block_warps =
       std::max<std::int64_t>(kUsualWarps, in_one_cluster ? ceil_div(warps, kMaxClusterBlocks) : 0);
   return spread(chunks, chunks_per_thread, ceil_div(warps, block_warps));
+}
+
+}  // namespace
+
+RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster) {
+  return spread_bytes(shape.columns, dtype, bytes_per_thread(shape, dtype), in_one_cluster);
+}
+
+RowCastPlan plan_sparse_rows(Shape dense, DType dtype, bool in_one_cluster) {
+  // Whole steps, for their metadata.
+  return spread_bytes(round_up(dense.columns, kSparseStepLength), dtype,
+                      std::max(bytes_per_thread(dense, dtype), 2 * kMinRowCastBytesPerThread),
+                      in_one_cluster);
 }
 
 RowCastPlan plan_fused_rows(std::int64_t columns, DType dtype) {
