@@ -153,8 +153,11 @@ void project_backward(const BackwardInput& input, std::span<const BackwardLayer>
 void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Context& context) {
   Pass pass(context, recipe, mlp.gradient.shape.rows, {}, mlp.choices);
   const BackwardInput& input = mlp.input;
+  const bool has_up = is_gated(mlp.product.activation);
+  const BackwardLayer up = has_up ? mlp.up : BackwardLayer{};
+  if (mlp.choices && !has_up) pass.check().fail("experts need a gated activation");
   const bool passes_down = input.needs_gradient() || needs_gradient(mlp.gate) ||
-                           needs_gradient(mlp.up) || mlp.choice_weight_gradient;
+                           needs_gradient(up) || mlp.choice_weight_gradient;
   pass.check().float_view("the gradient", mlp.gradient);
 
   pass.expect_products(6);
@@ -164,11 +167,11 @@ void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Contex
   }
   check_saved_product(pass, mlp);
   const Shape hidden = mlp.product.gate.shape;
-  const auto x = checked_saved_input(pass, input.saved, std::array{mlp.gate, mlp.up});
+  const auto x = checked_saved_input(pass, input.saved, std::array{mlp.gate, up});
 
   // If only the product is wanted, any matrix of its kind can stand for its gradient.
   const View product_gradient =
-      passes_down ? pass.take_values(mlp.product.gate.dtype, hidden) : mlp.product.up;
+      passes_down ? pass.take_values(mlp.product.gate.dtype, hidden) : mlp.product.gate;
   {
     const Call::Scope scope(pass);
     if (passes_down) down.take_form_for_input();
@@ -177,11 +180,12 @@ void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Contex
   }
 
   std::array products{BackwardProducts(pass, mlp.gate, hidden.columns),
-                      BackwardProducts(pass, mlp.up, hidden.columns)};
+                      BackwardProducts(pass, up, hidden.columns)};
   {
     const Call::Scope scope(pass);
     if (input.needs_gradient()) {
-      for (BackwardProducts& layer : products) layer.take_form_for_input();
+      products[0].take_form_for_input();
+      if (has_up) products[1].take_form_for_input();
     }
     differentiate_gate(
         pass, mlp, product_gradient,

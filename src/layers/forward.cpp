@@ -1,33 +1,14 @@
 // The forward passes of projections and of the gated MLP.
+#include "layers/forward.h"
+
 #include <array>
 
 #include "layers/fusion_checks.h"
 #include "layers/gated_mlp.h"
-#include "layers/pass.h"
-#include "layers/projections.h"
 #include "ops/fused_casts.h"
-#include "ops/multiply.h"
 
 namespace octavo {
 namespace {
-
-void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features) {
-  const Checks& check = pass.check();
-  const Shape weight = layer.weight.shape;
-  check.float_view("weight", layer.weight);
-  if (features != weight.columns) {
-    check.fail("x has ", features, " features, but weight is ", weight, " and so takes ",
-               weight.columns);
-  }
-  check.shape("weight", layer.weight, pass.stack_of(weight.rows, features));
-  if (layer.bias && pass.groups()) {
-    check.float_view("bias", *layer.bias);
-    check.shape("bias", *layer.bias, pass.stack_of(1, weight.rows));
-  } else if (layer.bias) {
-    check.vector("bias", *layer.bias, weight.rows);
-  }
-  check.output("the output", layer.y, pass.matrix(weight.rows));
-}
 
 QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
   const Checks& check = pass.check();
@@ -52,14 +33,33 @@ QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
   return request.targets().front().out;
 }
 
-void apply_layer(Pass& pass, const QuantizedView& x, const ForwardLayer& layer) {
+}  // namespace
+
+void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features) {
+  const Checks& check = pass.check();
+  const Shape weight = layer.weight.shape;
+  check.float_view("weight", layer.weight);
+  if (features != weight.columns) {
+    check.fail("x has ", features, " features, but weight is ", weight, " and so takes ",
+               weight.columns);
+  }
+  check.shape("weight", layer.weight, pass.stack_of(weight.rows, features));
+  if (layer.bias && pass.groups()) {
+    check.float_view("bias", *layer.bias);
+    check.shape("bias", *layer.bias, pass.stack_of(1, weight.rows));
+  } else if (layer.bias) {
+    check.vector("bias", *layer.bias, weight.rows);
+  }
+  check.output("the output", layer.y, pass.matrix(weight.rows));
+}
+
+void apply_layer(Pass& pass, const Operand& x, const ForwardLayer& layer) {
   const Call::Scope scope(pass);
   const QuantizedView weight{pass.take_codes(DType::e4m3, layer.weight.shape), layer.weight_scale,
                              pass.casts().weight};
   pass.check().quantized_output("the weight", weight);
   cast(pass, layer.weight, CastTarget{weight, pass.casts().operand_rule()});
-  multiply(pass, Operand::of(x), Operand::of(weight), layer.y, {.bias = layer.bias},
-           Store::overwrite,
+  multiply(pass, x, Operand::of(weight), layer.y, {.bias = layer.bias}, Store::overwrite,
            {pass.input_groups() ? Ragged::padded_rows : Ragged::rows, pass.groups()});
 }
 
@@ -69,11 +69,19 @@ void project(Pass& pass, const ForwardInput& input, std::span<const ForwardLayer
   for (const ForwardLayer& layer : layers) check_layer(pass, layer, input.x.shape.columns);
   const Call::Scope scope(pass);
   // X first: the operation before has just left it in the L2 cache.
-  const QuantizedView x = cast_input(pass, input);
+  const Operand x = Operand::of(cast_input(pass, input));
   for (const ForwardLayer& layer : layers) apply_layer(pass, x, layer);
 }
 
-}  // namespace
+PruningCounts start_counts(Pass& pass, const View& counts) {
+  const Checks& check = pass.check();
+  check.output("the counts", counts, pass.matrix(2));
+  if (counts.dtype != DType::float32 || (counts.shape.rows > 1 && counts.strides.row != 2)) {
+    check.fail("the counts must be contiguous float32");
+  }
+  if (counts.shape.rows > 0) pass.run(&Backend::fill, counts, 0.0F);
+  return {static_cast<float*>(counts.data)};
+}
 
 void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,
                      const Context& context) {
@@ -89,9 +97,11 @@ void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context&
   if (const auto& routing = pass.routing()) product.row_weights = routing->weight_of_row;
   const std::int64_t hidden_features = product.gate.shape.columns;
   check_gated_product(pass.check(), product);
+  if (mlp.counts) product.counts = start_counts(pass, *mlp.counts);
 
   pass.expect_products(3);
-  project(pass, mlp.input, std::array{mlp.gate, mlp.up});
+  const std::array layers{mlp.gate, mlp.up};
+  project(pass, mlp.input, std::span(layers).first(projections_before(mlp.activation)));
 
   ForwardLayer down = mlp.down;
   down.y = pass.take_rows_for("the output", mlp.down.y);
@@ -103,7 +113,7 @@ void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context&
   CastRequest request({hidden, casts.operand_rule()});
   request.groups = pass.input_groups();
   cast(pass, product, request);
-  apply_layer(pass, hidden, down);
+  apply_layer(pass, Operand::of(hidden), down);
   pass.deliver(down.y, mlp.down.y);
 }
 

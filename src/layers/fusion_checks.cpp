@@ -53,7 +53,11 @@ RmsNorm checked_norm(const Checks& check, const Norm& norm, const View& x) {
 void check_gated_product(const Checks& check, const GatedProduct& product) {
   check_width(check, "gate's output", product.gate, kMostGatedColumns);
   check_fused_matrix(check, "gate's output", product.gate, product.gate);
-  check_fused_matrix(check, "up's output", product.up, product.gate);
+  if (is_gated(product.activation)) {
+    check_fused_matrix(check, "up's output", product.up, product.gate);
+  } else if (product.row_weights != nullptr) {
+    check.fail("experts need a gated activation");
+  }
 }
 
 }  // namespace octavo

@@ -17,6 +17,10 @@
 
 namespace octavo {
 
+constexpr std::size_t projections_before(Activation activation) {
+  return is_gated(activation) ? 2 : 1;
+}
+
 struct GatedMlpForward {
   ForwardInput input;
   /// Their outputs have one dtype and aligned rows, and are as wide as a GatedProduct may be.
@@ -27,7 +31,8 @@ struct GatedMlpForward {
   /// Written for down's dW, unless that takes a form of its own, as under `blockwise`.
   std::optional<View> product_scale;
   std::optional<Choices> choices = {};
-  /// Under `relu2`, contiguous float32 of [M, 2], written: what pruning would drop. See PruningCounts.
+  /// Under `relu2`, contiguous float32 of [M, 2], written: what pruning would drop. See
+  /// PruningCounts.
   std::optional<View> counts = {};
 };
 

@@ -31,9 +31,8 @@ struct RecipeCasts {
   constexpr bool saves_forward_input() const { return input == weight; }
 
   constexpr ScaleRule operand_rule() const {
-    ScaleRule rule = ScaleRule::standard(DType::e4m3);
-    rule.power_of_two = power_of_two;
-    return rule;
+    const ScaleRule rule = ScaleRule::standard(DType::e4m3);
+    return power_of_two ? rule.in_powers_of_two() : rule;
   }
 };
 

@@ -31,6 +31,12 @@ struct ScaleRule {
     return {largest_of(fp8), largest_of(fp8) * 0x1p-126F};
   }
 
+  constexpr ScaleRule in_powers_of_two() const {
+    ScaleRule rule = *this;
+    rule.power_of_two = true;
+    return rule;
+  }
+
   /// A NaN multiplier makes every code of the group NaN.
   OCTAVO_HOST_DEVICE Scaling operator()(float amax) const {
     if (!is_finite(amax)) return {canonical_nan(), canonical_nan()};

@@ -39,18 +39,8 @@ bool suits_rows(const TileCastJob& job) {
 
 void cast_rows(Call& call, const View& x, const CastForm& form, CounterReset reset,
                const Buckets& buckets = {}) {
-  const bool finds_scales = form.source == ScaleSource::local;
-  const bool one_pass = finds_scales && form.granularity == Granularity::row &&
-                        fits_in_cluster(x.shape.columns, x.dtype);
-  RowCastJob job{x, form, plan_row_cast(x.shape, x.dtype, one_pass), reset, buckets};
-  if (finds_scales && !one_pass) {
-    job.form.source = ScaleSource::amax;
-    job.form.amax = take_zeroed_amax(call, x.shape, form.granularity);
-    job.only_measures = true;
-    call.run(&Backend::cast_rows, job);
-    job.only_measures = false;
-  }
-  call.run(&Backend::cast_rows, job);
+  RowCastJob job{x, form, {}, reset, buckets};
+  run_row_cast(call, &Backend::cast_rows, job, job, plan_row_cast);
 }
 
 bool suits_strips(const TileCastJob& job, int processors) {
@@ -97,6 +87,18 @@ CastForm CastTarget::form() const {
           .source = scale_is_given ? ScaleSource::given : ScaleSource::local,
           .amax = {},
           .fold = fold};
+}
+
+void prepare_row_cast(Call& call, RowCastJob& job, RowPlanner plan) {
+  const View& x = job.x;
+  const bool finds_scales = job.form.source == ScaleSource::local;
+  const bool one_pass = finds_scales && job.form.granularity == Granularity::row &&
+                        fits_in_cluster(x.shape.columns, x.dtype);
+  job.plan = plan(x.shape, x.dtype, one_pass);
+  if (!finds_scales || one_pass) return;
+  job.form.source = ScaleSource::amax;
+  job.form.amax = take_zeroed_amax(call, x.shape, job.form.granularity);
+  job.only_measures = true;
 }
 
 void cast_into_buckets(Call& call, const View& x, const CastTarget& target,

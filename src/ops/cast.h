@@ -47,6 +47,21 @@ class CastRequest {
   std::size_t count_ = 0;
 };
 
+using RowPlanner = RowCastPlan (*)(Shape shape, DType dtype, bool in_one_cluster);
+
+/// Gives a job its plan. If it needs a pass for the amax, it is left as that pass.
+void prepare_row_cast(Call& call, RowCastJob& job, RowPlanner plan);
+
+/// Runs a job that is, or has as a member, the RowCastJob `rows`.
+template <typename Job>
+void run_row_cast(Call& call, void (Backend::*run)(const Job&) const, const Job& job,
+                  RowCastJob& rows, RowPlanner plan) {
+  prepare_row_cast(call, rows, plan);
+  if (rows.only_measures) call.run(run, job);
+  rows.only_measures = false;
+  call.run(run, job);
+}
+
 /// Room for the tiles' shares in the column sums of a matrix of that shape, if those are wanted.
 View take_tile_sums(Call& call, const CastRequest& request, Shape shape);
 void finish_column_sums(Call& call, const CastRequest& request, const View& tile_sums);

@@ -70,10 +70,12 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
   if (b.codes.shape.batches == 1 && !axis.groups) merge_batches(left, job.out);
   check_sizes(call.check(),
               has_ragged_rows(job.ragged) ? job.groups.padded(out.shape) : job.out.shape,
-              a.codes.shape.columns);
+              b.codes.shape.columns);
 
   job.a = laid_out_for_gemm(call, left.codes);
   job.b = laid_out_for_gemm(call, b.codes);
+  job.metadata = a.metadata;
+  job.row_bias = a.row_bias;
   job.bias = options.bias.value_or(View{});
   (varies_along_k(left.scales) ? job.a_step_scale : job.row_scale) = left.scales;
   (varies_along_k(b.scales) ? job.b_step_scale : job.column_scale) = b.scales;

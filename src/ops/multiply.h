@@ -12,6 +12,9 @@ namespace octavo {
 struct Operand {
   View codes;
   ScaleMap scales = {};
+  /// Only a first operand can be sparse, and only then have a bias for its rows.
+  Metadata metadata = {};
+  View row_bias = {};
 
   static Operand of(const QuantizedView& view) { return {view.data, ScaleMap::of(view)}; }
 };

@@ -14,6 +14,10 @@ inline constexpr int kGemmTileRows = 128;
 /// Partial sums move to float32 after this much of K, which is also the length of a scale tile.
 inline constexpr int kGemmStepLength = kTileLength;
 
+constexpr int step_length(bool is_sparse) {
+  return is_sparse ? kSparseStepLength : kGemmStepLength;
+}
+
 /// Keeps the rows of a split product's partial sums aligned.
 inline constexpr int kPartialSumColumns = 4;
 
@@ -76,12 +80,13 @@ struct GemmJob {
   /// their `out` is row-major.
   Ragged ragged = Ragged::none;
   Groups groups;
-  /// If set, `a` is the kept codes of a sparse matrix, in e4m3. It has no step scales and no groups.
+  /// If set, `a` is the kept codes of a sparse matrix, in e4m3. It has no step scales and no
+  /// groups.
   Metadata metadata;
   View row_bias;  ///< [1, 1, M], only with metadata and in place of `bias`
 
   constexpr std::int64_t depth() const { return b.shape.columns; }
-  constexpr int step_length() const { return metadata ? kSparseStepLength : kGemmStepLength; }
+  constexpr bool is_sparse() const { return static_cast<bool>(metadata); }
 };
 
 }  // namespace octavo

@@ -11,6 +11,8 @@ namespace {
 // A multiprocessor's tensor cores do 4096 FP8 multiply-adds a clock, and promotion costs them 8%.
 constexpr double kStepClocksPerColumn = kGemmTileRows * kGemmStepLength / 4096.0;
 constexpr double kPromotionSlowdown = 1.08;
+// A sparse step is twice as long, and waits for shared memory to deliver its operands.
+constexpr double kSparseStepClocksPerColumn = 5;
 // A warpgroup waits for its own half of a piece, and then this long until it starts the next.
 constexpr double kTurnaroundClocks = 300;
 constexpr double kEpilogueClocksPerColumn = 4;
@@ -34,25 +36,32 @@ std::int64_t tickets(Shape out, const GemmPlan& plan) {
 }
 
 /// The most parts, none of them empty, that leave the product within one wave.
-int most_splits(Shape out, std::int64_t k, std::int64_t clusters_per_ticket) {
-  const std::int64_t steps = ceil_div(k, kGemmStepLength);
+int most_splits(Shape out, std::int64_t steps, std::int64_t clusters_per_ticket) {
   if (out.batches > 1 || steps == 0 || clusters_per_ticket == 0) return 1;
   return static_cast<int>(ceil_div(steps, ceil_div(steps, clusters_per_ticket)));
 }
 
+bool has_instance(int tile_columns, GemmKind kind) {
+  return !kind.is_sparse || tile_columns == 128 || (tile_columns == 256 && !kind.has_step_scales);
+}
+
 }  // namespace
 
-double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
+double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan, bool is_sparse) {
+  const int length = step_length(is_sparse);
   const double columns = plan.tile_columns;
-  const double step_bytes = (kGemmTileRows + columns / plan.cluster_size) * kGemmStepLength;
+  const double step_bytes =
+      kGemmTileRows * (kGemmStepLength + (is_sparse ? kStepMetadataBytes : 0)) +
+      columns / plan.cluster_size * length;
   const double bytes_per_clock =
       std::min(kL2BytesPerClockEach, kL2BytesPerClock / (plan.clusters * plan.cluster_size));
-  const double tensor_clocks = kStepClocksPerColumn * columns;
+  const double tensor_clocks =
+      (is_sparse ? kSparseStepClocksPerColumn : kStepClocksPerColumn) * columns;
   const double pieces = pieces_of_tile(plan.tile_columns);
   const double step =
       std::max({tensor_clocks * kPromotionSlowdown, tensor_clocks / 2 + pieces * kTurnaroundClocks,
                 step_bytes / bytes_per_clock});
-  const std::int64_t steps = ceil_div(ceil_div(k, kGemmStepLength), plan.splits);
+  const std::int64_t steps = ceil_div(ceil_div(k, length), plan.splits);
   const double tile =
       static_cast<double>(steps) * step + kEpilogueClocksPerColumn * columns + kTileOverheadClocks;
   double clocks = static_cast<double>(ceil_div(tickets(out, plan), plan.clusters)) * tile;
@@ -64,14 +73,15 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan) {
          static_cast<double>(out.elements()) * plan.splits / kPartialSumsPerClock;
 }
 
-GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, Ragged ragged) {
+GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind) {
+  const Ragged ragged = kind.ragged;
   GemmPlan best;
   double best_clocks = std::numeric_limits<double>::infinity();
   const auto consider = [&](GemmPlan plan, std::int64_t clusters) {
     // How many tiles ragged rows have isn't known here.
     if (!has_ragged_rows(ragged)) clusters = std::min(tickets(out, plan), clusters);
     plan.clusters = static_cast<int>(clusters);
-    const double clocks = predict_gemm_clocks(out, k, plan);
+    const double clocks = predict_gemm_clocks(out, k, plan, kind.is_sparse);
     if (clocks >= best_clocks) return;
     best = plan;
     best_clocks = clocks;
@@ -79,12 +89,14 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, Ragged ragged
   // A cluster would round each group up to two tiles.
   const bool may_cluster = out.rows > kGemmTileRows && !has_ragged_rows(ragged);
   for (const int tile_columns : {256, 192, 128, 64}) {
+    if (!has_instance(tile_columns, kind)) continue;
     for (int cluster_size = may_cluster ? 2 : 1; cluster_size > 0; --cluster_size) {
       const std::int64_t clusters = multiprocessors / cluster_size;
       if (clusters == 0) continue;
       GemmPlan plan{tile_columns, cluster_size, kBandColumns / tile_columns};
       consider(plan, clusters);
-      plan.splits = most_splits(out, k, clusters / tickets(out, plan));
+      plan.splits =
+          most_splits(out, ceil_div(k, step_length(kind.is_sparse)), clusters / tickets(out, plan));
       if (plan.splits > 1 && ragged == Ragged::none) consider(plan, clusters);
     }
   }
@@ -93,11 +105,12 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, Ragged ragged
 
 GemmPlan plan_gemm(const GemmJob& job, int multiprocessors) {
   Shape out = job.out.shape;
-  std::int64_t k = job.a.shape.columns;
+  std::int64_t k = job.depth();
   const std::int64_t groups = job.groups.count;
   if (has_ragged_rows(job.ragged)) out = {groups, ceil_div(out.rows, groups), out.columns};
   if (job.ragged == Ragged::k) k = k / groups - kGemmStepLength;
-  return plan_gemm(out, k, multiprocessors, job.ragged);
+  return plan_gemm(out, k, multiprocessors,
+                   {job.ragged, job.is_sparse(), job.accumulation == Accumulation::scaled});
 }
 
 }  // namespace octavo

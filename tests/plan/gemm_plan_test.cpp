@@ -19,7 +19,7 @@ void expect_valid_plan(Shape out, int k, int multiprocessors) {
   EXPECT_GE(plan.clusters, 1);
   EXPECT_LE(plan.clusters * plan.cluster_size, multiprocessors);
   GemmJob job;
-  job.a.shape.columns = k;
+  job.b.shape.columns = k;
   job.out.shape = out;
   job.plan = plan;
   const TileOrder order(job);
@@ -85,9 +85,9 @@ TEST(GemmPlan, PredictsMoreTimeForMoreStepsOrWaves) {
 
 TEST(GemmPlan, NeitherSplitsRaggedProductsNorGivesRaggedRowsACluster) {
   for (const Shape out : {Shape{1, 16, 64}, Shape{1, 4096, 128}, Shape{8, 2048, 14336}}) {
-    const GemmPlan rows = plan_gemm(out, 65536, 132, Ragged::rows);
+    const GemmPlan rows = plan_gemm(out, 65536, 132, {Ragged::rows});
     EXPECT_EQ(std::tuple(rows.splits, rows.cluster_size, rows.clusters), std::tuple(1, 1, 132));
-    EXPECT_EQ(plan_gemm(out, 65536, 132, Ragged::k).splits, 1);
+    EXPECT_EQ(plan_gemm(out, 65536, 132, {Ragged::k}).splits, 1);
   }
 }
 

@@ -13,7 +13,7 @@ namespace {
 
 GemmJob dense_job(Shape out, std::int64_t k, const GemmPlan& plan) {
   GemmJob job;
-  job.a.shape = {out.batches, out.rows, k};
+  job.b.shape = {1, out.columns, k};
   job.out.shape = out;
   job.plan = plan;
   return job;

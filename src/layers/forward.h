@@ -1,0 +1,24 @@
+// The steps from which forward passes are put together.
+#pragma once
+
+#include <span>
+
+#include "layers/pass.h"
+#include "layers/projections.h"
+#include "ops/multiply.h"
+
+namespace octavo {
+
+/// For an input of this many features.
+void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features);
+
+/// Casts the weight and multiplies.
+void apply_layer(Pass& pass, const Operand& x, const ForwardLayer& layer);
+
+/// Checks the layers, casts their input and applies them.
+void project(Pass& pass, const ForwardInput& input, std::span<const ForwardLayer> layers);
+
+/// Checks and zeroes them.
+PruningCounts start_counts(Pass& pass, const View& counts);
+
+}  // namespace octavo

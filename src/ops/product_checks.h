@@ -1,0 +1,34 @@
+// What dense and sparse products ask of their arguments.
+#pragma once
+
+#include "octavo/matmul.h"
+#include "ops/checks.h"
+
+namespace octavo {
+
+/// For a of [M, K] and b of [K, N].
+inline void check_product(const Checks& check, Shape a, Shape b, const View& out,
+                          const MatmulOptions& options) {
+  if (a.columns != b.rows) {
+    check.fail("a is ", a, " and b is ", b, ", but a's columns must match b's rows; a weight of ",
+               "[N, K] goes in as weight.mT");
+  }
+  if (b.batches != 1 && b.batches != a.batches) {
+    check.fail("a is ", a, " and b is ", b, ", but b must be one matrix or as many as a");
+  }
+  check.output("the output", out, {a.batches, a.rows, b.columns});
+  if (options.bias) check.vector("bias", *options.bias, b.columns);
+}
+
+constexpr bool suits_second_operand(Granularity granularity) {
+  using enum Granularity;
+  return granularity == tensor || granularity == column || granularity == block;
+}
+
+inline void check_second_granularity(const Checks& check, Granularity granularity) {
+  if (suits_second_operand(granularity)) return;
+  check.fail("b has granularity ", granularity, "; quantize b by 'tensor', 'column' or ",
+             "(128, 128), or quantize a weight of [N, K] by 'row' and pass its .mT");
+}
+
+}  // namespace octavo
