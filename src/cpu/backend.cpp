@@ -84,6 +84,32 @@ class CpuBackend final : public Backend {
 
   void sum_by_token(const TokenSumJob& job) const override { cpu::sum_by_token(job, machine_); }
 
+  void sparsify(const SparsifyJob& job) const override {
+    reset_counters(job.rows.reset);
+    cpu::sparsify(job, machine_);
+  }
+
+  void cast_sparse_gradient(const SparseGradientJob& job) const override {
+    reset_counters(job.rows.reset);
+    cpu::cast_sparse_gradient(job, machine_);
+  }
+
+  void expand(const ExpandJob& job) const override { cpu::expand(job, machine_); }
+
+  void measure_features(const FeatureJob& job) const override {
+    cpu::measure_features(job, machine_);
+  }
+
+  void pick_densest(const DensestJob& job) const override { cpu::pick_densest(job); }
+
+  void prune_tokens(const TokenPruneJob& job) const override { cpu::prune_tokens(job, machine_); }
+
+  void order_tokens(const View& from, const View& to) const override {
+    cpu::order_tokens(from, to, machine_);
+  }
+
+  void add_rows(const AddRowsJob& job) const override { cpu::add_rows(job, machine_); }
+
  private:
   Machine machine_;
 };

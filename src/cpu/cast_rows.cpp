@@ -31,9 +31,10 @@ struct Span {
 
 class SpanCast {
  public:
-  SpanCast(const RowCastJob& job, const Kernels& kernels, const Span& span)
+  SpanCast(const RowCastJob& job, const RunSource& source, const Kernels& kernels, const Span& span)
       : job_(job),
         form_(job.form),
+        source_(source),
         kernels_(kernels),
         span_(span),
         used_end_(
@@ -76,7 +77,7 @@ class SpanCast {
       }
       for (int first = 0; first < length; first += kPieceLength) {
         const int count = std::min(kPieceLength, length - first);
-        if (next.batch < job_.x.shape.batches) {
+        if (!source_ && next.batch < job_.x.shape.batches) {
           prefetch_row(slice(job_.x, {next.batch, next.row, column + first, 1, count}), 0);
         }
         kernels_.encode(values_ + first, {&multiplier, true}, count, form_.codes.dtype,
@@ -89,7 +90,8 @@ class SpanCast {
   int load_run(std::int64_t column) {
     const std::int64_t length = std::min<std::int64_t>(kRunLength, used_end_ - column);
     if (column != loaded_column_) {
-      load_row(kernels_, slice(job_.x, {span_.batch, span_.row, column, 1, length}), 0, values_);
+      const Region run{span_.batch, span_.row, column, 1, length};
+      source_ ? source_(run, values_) : load_row(kernels_, slice(job_.x, run), 0, values_);
       loaded_column_ = column;
     }
     return static_cast<int>(length);
@@ -109,6 +111,7 @@ class SpanCast {
   alignas(kCacheLineBytes) float values_[kRunLength];
   const RowCastJob& job_;
   const CastForm& form_;
+  const RunSource& source_;
   const Kernels& kernels_;
   const Span span_;
   const std::int64_t used_end_;
@@ -117,7 +120,7 @@ class SpanCast {
 
 }  // namespace
 
-void cast_rows(const RowCastJob& job, const Machine& machine) {
+void cast_rows(const RowCastJob& job, const Machine& machine, const RunSource& source) {
   const Shape shape = job.x.shape;
   // Bands run on from one matrix into the next, since the codec's matrices may be one short row.
   const Grid bands{{1, shape.batches * shape.rows, shape.columns},
@@ -127,7 +130,7 @@ void cast_rows(const RowCastJob& job, const Machine& machine) {
     Span span{band.row / shape.rows, band.row % shape.rows, band.column,
               band.column + band.columns};
     for (std::int64_t i = 0; i < band.rows; ++i, span = span.below(shape)) {
-      SpanCast(job, machine.kernels, span).run();
+      SpanCast(job, source, machine.kernels, span).run();
     }
   });
 }

@@ -55,6 +55,13 @@ float weight_of(const GatedProduct& source, std::int64_t row) {
   return source.row_weights != nullptr ? source.row_weights[row] : 1.0F;
 }
 
+Run load_up(const GatedProduct& source, const Region& run, const Kernels& kernels) {
+  if (is_gated(source.activation)) return load_run(kernels, source.up, run);
+  Run ones;
+  std::fill_n(ones.begin(), run.columns, 1.0F);
+  return ones;
+}
+
 /// Calls `body(run, values, slopes)` with the activation of each run of the gate, but for the rest.
 template <typename Body>
 void for_each_activated_run(const GatedProduct& source, const Groups& groups,
@@ -115,13 +122,14 @@ void cast_normalized(const FusedRowJob<RmsNorm>& job, const Machine& machine) {
 void cast_gated(const FusedRowJob<GatedProduct>& job, const Machine& machine) {
   const Values product(job.values, job.source.gate);
   const auto multiply_run = [&](const Region& run, const Run& activated, const Run& /*slopes*/) {
-    Run up = load_run(machine.kernels, job.source.up, run);
+    Run up = load_up(job.source, run, machine.kernels);
     const float weight = weight_of(job.source, run.row);
     for (int i = 0; i < run.columns; ++i) up[i] = activated[i] * up[i] * weight;
     product.store(machine.kernels, up, run);
   };
   for_each_activated_run(job.source, {}, machine, multiply_run);
   cast_unless_stored(job, product, machine);
+  count_pruning(job.source.gate, job.source.counts, machine);
 }
 
 void cast_gathered(const FusedRowJob<GatheredRows>& job, const Machine& machine) {
@@ -145,7 +153,7 @@ void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
                           values_for(job.product)};
 
   const auto compute_run = [&](const Region& run, const Run& activated, const Run& slopes) {
-    const Run up = load_run(machine.kernels, job.source.up, run);
+    const Run up = load_up(job.source, run, machine.kernels);
     const Run gradient = load_run(machine.kernels, job.gradient, run);
     const float weight = weight_of(job.source, run.row);
     std::array<Run, 3> results;
@@ -153,6 +161,10 @@ void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
       results[0][i] = gradient[i] * weight * up[i] * slopes[i];
       results[1][i] = gradient[i] * weight * activated[i];
       results[2][i] = activated[i] * up[i] * weight;
+    }
+    if (job.source.activation == Activation::relu2) {
+      // As in PyTorch, not even a NaN passes a ReLU that is off.
+      for (int i = 0; i < run.columns; ++i) results[0][i] = slopes[i] == 0 ? 0.0F : results[0][i];
     }
     for (std::size_t i = 0; i < values.size(); ++i)
       values[i].store(machine.kernels, results[i], run);

@@ -1,7 +1,10 @@
 // The CPU's way to do each job of plan/backend.h. No result depends on the machine.
 #pragma once
 
+#include <functional>
+
 #include "cpu/kernels/kernels.h"
+#include "cpu/regions.h"
 #include "plan/backend.h"
 
 namespace octavo::cpu {
@@ -11,8 +14,11 @@ struct Machine {
   int threads;
 };
 
+/// Computes a run of a row, in place of reading it from x. It may be asked for a run twice.
+using RunSource = std::function<void(const Region& run, float* values)>;
+
 void find_amax(const AmaxJob& job, const Machine& machine);
-void cast_rows(const RowCastJob& job, const Machine& machine);
+void cast_rows(const RowCastJob& job, const Machine& machine, const RunSource& source = {});
 void cast_tiles(const TileCastJob& job, const Machine& machine);
 void cast_normalized(const FusedRowJob<RmsNorm>& job, const Machine& machine);
 void cast_gated(const FusedRowJob<GatedProduct>& job, const Machine& machine);
@@ -27,5 +33,16 @@ void multiply(const GemmJob& job, const Machine& machine);
 void lay_out_groups(const GroupJob& job);
 void route(const RoutingJob& job, const Machine& machine);
 void sum_by_token(const TokenSumJob& job, const Machine& machine);
+void sparsify(const SparsifyJob& job, const Machine& machine);
+void cast_sparse_gradient(const SparseGradientJob& job, const Machine& machine);
+void expand(const ExpandJob& job, const Machine& machine);
+void measure_features(const FeatureJob& job, const Machine& machine);
+void pick_densest(const DensestJob& job);
+void prune_tokens(const TokenPruneJob& job, const Machine& machine);
+void order_tokens(const View& from, const View& to, const Machine& machine);
+void add_rows(const AddRowsJob& job, const Machine& machine);
+
+/// Adds the counts of the rectified x, if any are wanted.
+void count_pruning(const View& x, const PruningCounts& counts, const Machine& machine);
 
 }  // namespace octavo::cpu

@@ -3,6 +3,8 @@
 //   the step of b is decoded once into panels of 16 columns, which stay in the L2 cache;
 //   a sliver of 6 rows of a is decoded into L1, and multiplied with each panel in turn.
 //
+// A sparse a is expanded as it is decoded.
+//
 // An element's sum runs in the order of K whatever its block, so blocks may follow the threads.
 #include <algorithm>
 #include <cstdint>
@@ -11,6 +13,7 @@
 #include <vector>
 
 #include "cpu/jobs.h"
+#include "cpu/pattern.h"
 #include "cpu/regions.h"
 #include "cpu/strided.h"
 
@@ -98,11 +101,8 @@ class BlockProduct {
     float a_scales[kSliverRows];
     for (int i = 0; i < kSliverRows; ++i) {
       const std::int64_t row = a_row(first_row + i);
-      kernels_.load(job_.a.at<std::uint8_t>(terms_.a_batch, row, step.start), job_.a.dtype,
-                    step.depth, scratch_.sliver[i]);
+      decode_row(row, a_row(first_row + kSliverRows + i), step, scratch_.sliver[i]);
       a_scales[i] = job_.a_step_scale.value(terms_.a_batch, row, step.start);
-      const std::int64_t next_row = a_row(first_row + kSliverRows + i);
-      prefetch_row(slice(job_.a, {terms_.a_batch, next_row, step.start, 1, step.depth}), 0);
     }
 
     float scales[kSliverRows];
@@ -115,6 +115,19 @@ class BlockProduct {
       kernels_.multiply({scratch_.sliver[0], scratch_.panels[column / kPanelColumns], step.depth,
                          scales, &scratch_.totals[first_row][column], kBlockColumns});
     }
+  }
+
+  void decode_row(std::int64_t row, std::int64_t next_row, Step step, float* values) const {
+    Region codes{terms_.a_batch, row, step.start, 1, step.depth};
+    if (job_.metadata) {
+      const Piece piece{codes, job_.a.shape.rows};
+      load_expanded(kernels_, job_.a, job_.metadata, piece, values);
+      codes = piece.kept();
+    } else {
+      kernels_.load(slice(job_.a, codes).data, job_.a.dtype, step.depth, values);
+    }
+    codes.row = next_row;
+    prefetch_row(slice(job_.a, codes), 0);
   }
 
   std::int64_t a_row(int row_in_block) const {
@@ -131,7 +144,13 @@ class BlockProduct {
       const std::int64_t batch = job_.bias.shape.batches == 1 ? 0 : terms_.b_batch;
       load_row(kernels_, slice(job_.bias, {batch, 0, block_.column, 1, block_.columns}), 0, bias);
     }
+    float row_bias[kMostBlockRows];
+    const bool has_row_bias = job_.row_bias.data != nullptr;
+    if (has_row_bias) {
+      load_row(kernels_, slice(job_.row_bias, {0, 0, block_.row, 1, block_.rows}), 0, row_bias);
+    }
     for (int row = 0; row < block_.rows; ++row) {
+      if (has_row_bias) std::fill_n(bias, block_.columns, row_bias[row]);
       const float row_scale = job_.row_scale.value(terms_.a_batch, a_row(row), 0);
       float* totals = scratch_.totals[row];
       for (int i = 0; i < block_.columns; ++i) {
@@ -188,7 +207,7 @@ Grid choose_blocks(Shape out, int workers) {
 Terms terms_of(const GemmJob& job, const Region& block) {
   if (job.ragged == Ragged::none) {
     const std::int64_t b_batch = job.b.shape.batches == 1 ? 0 : block.batch;
-    return {block.batch, block.row, b_batch, 0, job.a.shape.columns};
+    return {block.batch, block.row, b_batch, 0, job.depth()};
   }
   const Group& group = job.groups.by_index[block.batch];
   const std::int64_t k_begin = std::int64_t{group.first_tile} * kGemmStepLength;
@@ -217,7 +236,7 @@ std::vector<Band> cut_groups(const GemmJob& job, std::int64_t tallest) {
     for (std::int64_t row = 0; row < rows; row += height) {
       bands.push_back({group.begin + row,
                        std::min(height, rows - row),
-                       {0, a_row + row, b_batch, 0, job.a.shape.columns, is_rest}});
+                       {0, a_row + row, b_batch, 0, job.depth(), is_rest}});
     }
   }
   return bands;
@@ -227,7 +246,7 @@ int count_workers(const GemmJob& job, int threads) {
   // A short sliver costs as much as a full one, and each group may end in one.
   Shape padded = job.out.shape;
   padded.rows = round_up(padded.rows, kSliverRows);
-  std::int64_t k = job.a.shape.columns;
+  std::int64_t k = job.depth();
   if (job.ragged == Ragged::k) {
     k /= job.groups.count;
   } else {
