@@ -1,6 +1,6 @@
 """FP8 training and inference on NVIDIA Hopper GPUs."""
 
-from octavo import codec, nn
+from octavo import codec, nn, sparse
 from octavo._advise import advise
 from octavo._convert import convert, revert
 from octavo._convert.dispatched import register_experts
@@ -23,4 +23,5 @@ __all__ = [
     "quantize",
     "register_experts",
     "revert",
+    "sparse",
 ]

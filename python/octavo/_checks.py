@@ -1,6 +1,6 @@
 """Checks of what has to be right before outputs can be allocated. The core checks the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -13,6 +13,13 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 def one_of(choices: tuple[object, ...]) -> str:
     *others, last = map(repr, choices)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_choice(operation: str, name: str, choice: object, allowed: Collection[str]) -> None:
+    if not isinstance(choice, str) or choice not in allowed:
+        raise ValueError(
+            f"octavo.{operation}: {name} is {choice!r}, but must be {one_of(tuple(allowed))}"
+        )
 
 
 def check_dtype(operation: str, name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:

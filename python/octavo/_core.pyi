@@ -21,11 +21,24 @@ class Activation(enum.Enum):
     silu = 0
     gelu = 1
     gelu_tanh = 2
+    relu2 = 3
+
+class SparseActivation(enum.Enum):
+    identity = 0
+    relu2 = 1
+
+class Keep(enum.Enum):
+    magnitude = 0
+    value = 1
 
 FUSED_WIDTH_MULTIPLE: int
 MOST_NORM_FEATURES: int
 MOST_GATED_FEATURES: int
 MOST_GROUPS: int
+SPARSE_GROUP: int
+SPARSE_KEPT: int
+SPARSE_STEP_LENGTH: int
+STEP_METADATA_BYTES: int
 
 _Maybe: TypeAlias = Tensor | None
 # weight, epsilon, weight_offset, inverse_rms
@@ -33,13 +46,15 @@ _Norm: TypeAlias = tuple[Tensor, float, float, _Maybe]
 # x, x_codes, x_scale, norm
 _ForwardInput: TypeAlias = tuple[Tensor, _Maybe, _Maybe, _Norm | None]
 # weight, bias, y, weight_scale
-_ForwardLayer: TypeAlias = tuple[Tensor, _Maybe, Tensor, Tensor]
+_ForwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
 # x_gradient, x_codes, x_scale, (norm, x, the gradient of the norm's weight)
 _BackwardInput: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, tuple[_Norm, Tensor, _Maybe] | None]
 # weight, weight_scale, weight_gradient, bias_gradient
 _BackwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
 # indices, weights (a vector), choices of a token, expert count
 _Choices: TypeAlias = tuple[Tensor, Tensor, int, int]
+# data, metadata, scale, columns
+_Sparse: TypeAlias = tuple[Tensor, Tensor, Tensor, int]
 
 def built_with_cuda() -> bool: ...
 def can_read(types: tuple[type, ...], tensors: list[object], /) -> bool: ...
@@ -77,6 +92,26 @@ def matmul(
     out: Tensor,
     fast_accumulation: bool,
 ) -> None: ...
+def sparsify(
+    host: ModuleType,
+    x: Tensor,
+    out: _Sparse,
+    activation: SparseActivation,
+    keep: Keep,
+    scale_is_given: bool,
+    /,
+) -> None: ...
+def dequantize_sparse(host: ModuleType, x: _Sparse, out: Tensor, /) -> None: ...
+def matmul_sparse(
+    host: ModuleType,
+    sparse: _Sparse,
+    dense: tuple[Tensor, Tensor, Granularity],
+    is_transposed: bool,
+    bias: _Maybe,
+    out: Tensor,
+    fast_accumulation: bool,
+    /,
+) -> None: ...
 def project_forward(
     host: ModuleType,
     recipe: Recipe,
@@ -101,6 +136,7 @@ def gated_mlp_forward(
     layers: tuple[_ForwardLayer, ...],
     product: tuple[Activation, _Maybe],  # and its scale
     choices: _Choices | None = None,
+    counts: _Maybe = None,
     /,
 ) -> None: ...
 def gated_mlp_backward(
@@ -112,6 +148,22 @@ def gated_mlp_backward(
     gradient: Tensor,
     choices: _Choices | None = None,
     choice_weight_gradient: _Maybe = None,
+    /,
+) -> None: ...
+def sparse_mlp_forward(
+    host: ModuleType,
+    input: _ForwardInput,
+    layers: tuple[_ForwardLayer, _ForwardLayer],
+    activation: _Sparse,
+    counts: Tensor,
+    /,
+) -> None: ...
+def sparse_mlp_backward(
+    host: ModuleType,
+    input: _BackwardInput,
+    layers: tuple[_BackwardLayer, _BackwardLayer],
+    activation: _Sparse | None,
+    gradient: Tensor,
     /,
 ) -> None: ...
 def cast_gradient(

@@ -21,6 +21,7 @@ class Formula:
         run_forward: the function behind it.
         save: as a `setup_context`.
         backward: gives a gradient or None for each of the operator's arguments, and one more None.
+        reports: how many results after the output are for the caller too. They have no gradient.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Formula:
         run_forward: Callable[..., Results],
         save: Callable[[Any, tuple[Any, ...], Results], None],
         backward: Callable[..., tuple[Tensor | None, ...]],
+        reports: int = 0,
     ) -> None:
         def save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
             save(ctx, inputs, output)
@@ -41,7 +43,11 @@ class Formula:
             arguments = inputs[:-1]
             output = inputs[-1](*arguments)
             save(ctx, arguments, output)
-            return output[0]
+            if not reports:
+                return output[0]
+            ctx.mark_non_differentiable(*output[1 : 1 + reports])
+            ctx.set_materialize_grads(False)
+            return output[: 1 + reports]
 
         torch.library.register_autograd(
             f"octavo::{name}_forward", backward, setup_context=save_for_operator
@@ -50,14 +56,19 @@ class Formula:
         passes = {"forward": staticmethod(run_and_save), "backward": staticmethod(backward)}
         self._function: Any = type(f"_{name.title()}", (torch.autograd.Function,), passes)
         self._forward, self._run_forward = forward, run_forward
+        self._for_caller = slice(1 + reports) if reports else 0
         #: Takes the operator's arguments and `run_forward`, if `is_direct` holds of the tensors.
         self.enter: Callable[..., Tensor] = entry_of(self._function)
 
     def apply(self, operation: str, *arguments: Any) -> Tensor:
-        """The output, for the operator's arguments."""
+        """The output of a layer without reports, for the operator's arguments."""
+        return cast("Tensor", self.run(operation, *arguments))
+
+    def run(self, operation: str, *arguments: Any) -> Any:
+        """The same, but with reports a tuple of the output and those."""
         if torch.compiler.is_compiling():
-            return cast("Tensor", self._forward(*arguments)[0])
+            return self._forward(*arguments)[self._for_caller]
         refuse_function_transforms(operation)
         if is_direct([argument for argument in arguments if isinstance(argument, Tensor)]):
             return self.enter(*arguments, self._run_forward)
-        return cast("Tensor", self._function.apply(*arguments, self._forward))
+        return self._function.apply(*arguments, self._forward)

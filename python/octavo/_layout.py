@@ -1,9 +1,12 @@
 """How tensors are laid out for the core."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from octavo._core import SPARSE_GROUP, SPARSE_KEPT, SPARSE_STEP_LENGTH, STEP_METADATA_BYTES
 
 _ROW_ALIGNMENT = 16
 
@@ -18,6 +21,16 @@ def empty_codes(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tenso
     for length in shape[-2:0:-1]:
         strides.append(strides[-1] * length)
     return like.new_empty_strided(shape, strides[::-1], dtype=dtype)
+
+
+def kept_shape(dense: Sequence[int]) -> tuple[int, ...]:
+    """Of a sparse matrix's codes. The core's formula can't take symbolic sizes, but checks this."""
+    return *dense[:-1], (dense[-1] + SPARSE_GROUP - 1) // SPARSE_GROUP * SPARSE_KEPT
+
+
+def metadata_bytes(dense: Sequence[int]) -> int:
+    steps = (dense[-1] + SPARSE_STEP_LENGTH - 1) // SPARSE_STEP_LENGTH
+    return math.prod(dense[:-1]) * steps * STEP_METADATA_BYTES
 
 
 def is_column_major(x: Tensor) -> bool:

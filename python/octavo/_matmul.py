@@ -1,5 +1,7 @@
 """The scaled FP8 product."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from octavo._checks import FLOAT_DTYPES, check_bias, check_dtype
 from octavo._layout import as_stack
 from octavo._operator import operator
 from octavo._quantized import Quantized
+from octavo.sparse import Sparse, _product
 
 
 def _outputs(a: Tensor, b: Tensor, out_dtype: torch.dtype, *_: object) -> Tensor:
@@ -47,14 +50,17 @@ def _matmul(
 
 
 def matmul(
-    a: Quantized,
-    b: Quantized,
+    a: Quantized | Sparse,
+    b: Quantized | Sparse,
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype = torch.bfloat16,
     fast_accumulation: bool = False,
 ) -> Tensor:
     """`a @ b + bias`, without autograd. `matmul(qx, qw.mT)` copies neither operand.
+
+    One operand may be 2:4 sparse: `a` as `sparsify(x)`, or `b` as `sparsify(weight).mT`. With the
+    latter, `a` can't be scaled by (1, 128).
 
     Args:
         a: [..., M, K], scaled by "tensor", "row", (1, 128) or (128, 128).
@@ -66,11 +72,12 @@ def matmul(
             off by several percent at K = 4096 when the products share a sign.
     """
     for name, operand in (("a", a), ("b", b)):
-        if not isinstance(operand, Quantized):
+        if not isinstance(operand, (Quantized, Sparse)):
             raise TypeError(
-                f"octavo.matmul: {name} is a {type(operand).__name__}, but must be a Quantized; "
-                "octavo.quantize makes one"
+                f"octavo.matmul: {name} is a {type(operand).__name__}, but must be a Quantized or "
+                "a Sparse; octavo.quantize makes one"
             )
+    _product.check_pairing(a, b)
     # The core checks this too, but never sees meta and fake tensors.
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(
@@ -84,6 +91,10 @@ def matmul(
         )
     check_bias("matmul", bias, b.shape[-1])
     check_dtype("matmul", "out_dtype", out_dtype, FLOAT_DTYPES)
+    if isinstance(a, Sparse):
+        return _product.multiply(a, cast("Quantized", b), bias, out_dtype, bool(fast_accumulation))
+    if isinstance(b, Sparse):
+        return _product.multiply(b, a, bias, out_dtype, bool(fast_accumulation))
     return _matmul(
         a.data,
         b.data,

@@ -36,16 +36,19 @@ def is_direct(tensors: list[Any]) -> bool:
 
 
 def operator(
-    schema: str, outputs: Callable[..., Any], *, differentiable: bool = False
+    schema: str, outputs: Callable[..., Any], *, differentiable: bool = False, operation: str = ""
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Registers a function under `schema`. `outputs` takes its arguments and only allocates."""
+    """Registers a function under `schema`. `outputs` takes its arguments and only allocates.
+
+    Errors call it `operation`, by default its own name.
+    """
     name = schema.partition("(")[0]
     # Users know a pass by its layer's name, and fused layers as `linear`.
-    operation = name.removesuffix("_forward").removesuffix("_backward").replace("fused", "linear")
+    layer = name.removesuffix("_forward").removesuffix("_backward").replace("fused", "linear")
 
     def outputs_on_one_device(*arguments: Any) -> Any:
         # One meta tensor brings a call here, which would hand back memory that nothing wrote.
-        check_one_device(operation, *arguments)
+        check_one_device(operation or layer, *arguments)
         return outputs(*arguments)
 
     def register(function: Callable[..., Any]) -> Callable[Arguments, Result]:

@@ -53,24 +53,25 @@ def _quantize(
     return data, scale
 
 
-def _scale_tensor(x: Tensor, name: str, scale: Tensor | float) -> Tensor:
+def scale_tensor(operation: str, x: Tensor, name: str, scale: Tensor | float) -> Tensor:
+    """A given scale, checked against the granularity of that name."""
     if isinstance(scale, int | float):
         if not 2.0**-126 <= scale <= torch.finfo(torch.float32).max:
             raise ValueError(
-                f"octavo.quantize: scale is {scale}, but must be positive and in float32's range"
+                f"octavo.{operation}: scale is {scale}, but must be positive and in float32's range"
             )
         return x.new_full((), scale, dtype=torch.float32)
-    check_tensor("quantize", "scale", scale, (torch.float32,))
+    check_tensor(operation, "scale", scale, (torch.float32,))
     granularity = _granularity.BY_NAME[name]
     wanted = _granularity.scale_shape(x.shape, granularity)
     if scale.dim() > 0 and scale.shape != wanted:
         raise ValueError(
-            f"octavo.quantize: scale has the shape {list(scale.shape)}, but x of {list(x.shape)} "
-            f"with granularity {granularity!r} needs {list(wanted)}"
+            f"octavo.{operation}: scale has the shape {list(scale.shape)}, but x of "
+            f"{list(x.shape)} with granularity {granularity!r} needs {list(wanted)}"
         )
     if scale.device != x.device:
         raise ValueError(
-            f"octavo.quantize: scale is on {scale.device}, but x is on {x.device}; "
+            f"octavo.{operation}: scale is on {scale.device}, but x is on {x.device}; "
             "move them to one device"
         )
     return scale
@@ -100,7 +101,7 @@ def quantize(
     check_tensor("quantize", "x", x, FLOAT_DTYPES)
     check_matrices("quantize", "x", x)
     check_dtype("quantize", "dtype", dtype, FP8_DTYPES)
-    given = None if scale is None else _scale_tensor(x, name, scale)
+    given = None if scale is None else scale_tensor("quantize", x, name, scale)
     if not isinstance(amax_limit, int | float | None):
         kind = type(amax_limit).__name__
         raise TypeError(f"octavo.quantize: amax_limit is a {kind}, but must be a number or None")

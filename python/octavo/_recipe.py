@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo import _core
-from octavo._checks import one_of
+from octavo._checks import check_choice
 from octavo._granularity import scale_shape
 from octavo._layout import aligned_length
 
@@ -13,10 +13,7 @@ _BLOCK = 128
 
 
 def check_recipe(operation: str, recipe: object) -> None:
-    if not isinstance(recipe, str) or recipe not in RECIPES:
-        raise ValueError(
-            f"octavo.{operation}: recipe is {recipe!r}, but must be {one_of(tuple(RECIPES))}"
-        )
+    check_choice(operation, "recipe", recipe, RECIPES)
 
 
 def empty_scale(like: Tensor, rows: int, columns: int, recipe: str, groups: int = 0) -> Tensor:

@@ -12,7 +12,9 @@
 #include "bindings/tensors.h"
 #include "layers/gated_mlp.h"
 #include "layers/projections.h"
+#include "layers/sparse_mlp.h"
 #include "plan/row_cast_plan.h"
+#include "plan/sparse_matrix.h"
 
 namespace octavo::bindings {
 namespace {
@@ -20,17 +22,6 @@ namespace {
 namespace nb = nanobind;
 using nb::handle;
 using nb::literals::operator""_a;
-
-/// The items live as long as the tuple.
-template <std::size_t Count>
-std::array<handle, Count> unpack(handle tuple) {
-  std::array<handle, Count> items;
-  for (std::size_t i = 0; i < Count; ++i) {
-    items[i] = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i));
-    if (!items[i]) throw nb::python_error();
-  }
-  return items;
-}
 
 /// Room for what each layer has one of.
 template <typename Item>
@@ -48,9 +39,10 @@ class PerLayer {
   std::size_t count_ = 0;
 };
 
-class Pass : public Tensors {
+/// Reads the tuples of one pass.
+class PassTensors : public Tensors {
  public:
-  Pass(std::string_view operation, Recipe recipe) : Tensors(operation), recipe_(recipe) {}
+  PassTensors(std::string_view operation, Recipe recipe) : Tensors(operation), recipe_(recipe) {}
 
   ForwardInput forward_input(handle tuple, handle offsets = nb::none()) {
     const auto [x, x_codes, x_scale, norm] = unpack<4>(tuple);
@@ -63,8 +55,10 @@ class Pass : public Tensors {
 
   ForwardLayer forward_layer(handle tuple) {
     const auto [weight, bias, y, weight_scale] = unpack<4>(tuple);
+    if (weight.is_none()) return {};
     const View values = stack("weight", weight);
-    return {values, optional_vectors("bias", bias), matrix("the output", y),
+    return {values, optional_vectors("bias", bias),
+            optional_matrix("the output", y).value_or(View{}),
             scale_of(values, "the weight's scale", weight_scale)};
   }
 
@@ -101,6 +95,15 @@ class Pass : public Tensors {
                    nb::cast<std::int64_t>(per_token), nb::cast<std::int64_t>(expert_count)};
   }
 
+  /// Its codes come with the padding of their rows.
+  SparseView activation(handle tuple) {
+    if (tuple.is_none()) return {};
+    SparseView view = sparse(tuple);
+    const Shape kept = SparseMatrix::kept_shape({.columns = view.columns});
+    view.data.shape.columns = std::min(view.data.shape.columns, kept.columns);
+    return view;
+  }
+
  private:
   /// A stack with a matrix for each of the tensor's rows.
   std::optional<View> optional_vectors(std::string_view name, handle tensor) {
@@ -122,7 +125,7 @@ class Pass : public Tensors {
 
   /// Scales by block may come with a spare row.
   View scale_of(const View& operand, std::string_view name, handle tensor) {
-    View scale = stack(name, tensor);
+    View scale = optional_stack(name, tensor).value_or(View{});
     if (recipe_ == Recipe::blockwise) {
       const Shape needed = scale_shape(operand.shape, Granularity::block);
       scale.shape.rows = std::min(scale.shape.rows, needed.rows);
@@ -135,7 +138,7 @@ class Pass : public Tensors {
 
 void run_project_forward(handle host, Recipe recipe, handle input, const nb::tuple& layers,
                          handle offsets) {
-  Pass pass(offsets.is_none() ? "linear" : "grouped_linear", recipe);
+  PassTensors pass(offsets.is_none() ? "linear" : "grouped_linear", recipe);
   const ForwardInput source = pass.forward_input(input, offsets);
   const PerLayer<ForwardLayer> each(layers, [&](handle item) { return pass.forward_layer(item); });
   pass.run(host,
@@ -144,7 +147,7 @@ void run_project_forward(handle host, Recipe recipe, handle input, const nb::tup
 
 void run_project_backward(handle host, Recipe recipe, handle input, const nb::tuple& layers,
                           const nb::tuple& gradients, handle offsets) {
-  Pass pass(offsets.is_none() ? "linear" : "grouped_linear", recipe);
+  PassTensors pass(offsets.is_none() ? "linear" : "grouped_linear", recipe);
   const PerLayer<View> incoming(gradients,
                                 [&](handle item) { return pass.matrix("the gradient", item); });
   const BackwardInput source = pass.backward_input(input, offsets);
@@ -156,8 +159,8 @@ void run_project_backward(handle host, Recipe recipe, handle input, const nb::tu
 }
 
 void run_gated_mlp_forward(handle host, Recipe recipe, handle input, handle layers, handle product,
-                           handle choices) {
-  Pass pass(choices.is_none() ? "linear" : "experts", recipe);
+                           handle choices, handle counts) {
+  PassTensors pass(choices.is_none() ? "linear" : "experts", recipe);
   const auto [gate, up, down] = unpack<3>(layers);
   const auto [activation, scale] = unpack<2>(product);
   const GatedMlpForward mlp{pass.forward_input(input),
@@ -166,13 +169,14 @@ void run_gated_mlp_forward(handle host, Recipe recipe, handle input, handle laye
                             pass.forward_layer(down),
                             nb::cast<Activation>(activation),
                             pass.optional_matrix("the product's scale", scale),
-                            pass.choices(choices)};
+                            pass.choices(choices),
+                            pass.optional_matrix("the counts", counts)};
   pass.run(host, [&](const Context& context) { gated_mlp_forward(mlp, recipe, context); });
 }
 
 void run_gated_mlp_backward(handle host, Recipe recipe, handle input, handle layers, handle product,
                             handle gradient, handle choices, handle choice_weight_gradient) {
-  Pass pass(choices.is_none() ? "linear" : "experts", recipe);
+  PassTensors pass(choices.is_none() ? "linear" : "experts", recipe);
   const auto [gate, up, down] = unpack<3>(layers);
   const auto [activation, scale, gate_output, up_output] = unpack<4>(product);
   const View incoming = pass.matrix("the gradient", gradient);
@@ -189,6 +193,26 @@ void run_gated_mlp_backward(handle host, Recipe recipe, handle input, handle lay
       pass.choices(choices),
       pass.optional_matrix("the gradient of weights", choice_weight_gradient)};
   pass.run(host, [&](const Context& context) { gated_mlp_backward(mlp, recipe, context); });
+}
+
+void run_sparse_mlp_forward(handle host, handle input, handle layers, handle activation,
+                            handle counts) {
+  PassTensors pass("nn.SparseMLP", Recipe::rowwise);
+  const auto [up, down] = unpack<2>(layers);
+  SparseMlpForward mlp{pass.forward_input(input), pass.forward_layer(up), pass.forward_layer(down),
+                       pass.activation(activation), pass.matrix("the counts", counts)};
+  mlp.up.y.dtype = mlp.down.y.dtype;
+  pass.run(host, [&](const Context& context) { sparse_mlp_forward(mlp, context); });
+}
+
+void run_sparse_mlp_backward(handle host, handle input, handle layers, handle activation,
+                             handle gradient) {
+  PassTensors pass("nn.SparseMLP", Recipe::rowwise);
+  const auto [up, down] = unpack<2>(layers);
+  const View incoming = pass.matrix("the gradient", gradient);
+  const SparseMlpBackward mlp{pass.backward_input(input), pass.backward_layer(up),
+                              pass.backward_layer(down), incoming, pass.activation(activation)};
+  pass.run(host, [&](const Context& context) { sparse_mlp_backward(mlp, context); });
 }
 
 void run_gradient_cast(handle host, handle gradient, handle weight_scale, handle x_scale,
@@ -227,7 +251,8 @@ void define_layers(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2);
   module.attr("FUSED_WIDTH_MULTIPLE") = kChunkLength;
   module.attr("MOST_NORM_FEATURES") = kMostNormColumns;
   module.attr("MOST_GATED_FEATURES") = kMostGatedColumns;
@@ -238,10 +263,13 @@ void define_layers(nb::module_& module) {
   module.def("project_backward", run_project_backward, "host"_a, "recipe"_a, "input"_a, "layers"_a,
              "gradients"_a, "offsets"_a = nb::none());
   module.def("gated_mlp_forward", run_gated_mlp_forward, "host"_a, "recipe"_a, "input"_a,
-             "layers"_a, "product"_a, "choices"_a = nb::none());
+             "layers"_a, "product"_a, "choices"_a = nb::none(), "counts"_a = nb::none());
   module.def("gated_mlp_backward", run_gated_mlp_backward, "host"_a, "recipe"_a, "input"_a,
              "layers"_a, "product"_a, "gradient"_a, "choices"_a = nb::none(),
              "choice_weight_gradient"_a = nb::none());
+  module.def("sparse_mlp_forward", run_sparse_mlp_forward);
+  module.def("sparse_mlp_backward", run_sparse_mlp_backward, "host"_a, "input"_a, "layers"_a,
+             "activation"_a.none(), "gradient"_a);
   module.def("cast_gradient", run_gradient_cast);
   module.def("multiply_grouped", run_grouped_product);
 }

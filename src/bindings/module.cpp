@@ -4,6 +4,7 @@
 #include "bindings/codec.h"
 #include "bindings/costs.h"
 #include "bindings/layers.h"
+#include "bindings/sparse.h"
 #include "bindings/tensors.h"
 #include "octavo/matmul.h"
 #include "octavo/quantize.h"
@@ -72,6 +73,7 @@ void define(nb::module_& module) {
   module.def("matmul", multiply_tensors, "host"_a, "a_data"_a, "a_scale"_a, "a_granularity"_a,
              "b_data"_a, "b_scale"_a, "b_granularity"_a, "bias"_a.none(), "out"_a,
              "fast_accumulation"_a);
+  define_sparse(module);
   define_layers(module);
   define_costs(module);
 }

@@ -192,6 +192,17 @@ codec::Payload Tensors::payload(std::string_view name, nb::handle tensor) {
   return {bytes.data, bytes.shape.rows, bytes.shape.columns, bytes.strides.row};
 }
 
+SparseView Tensors::sparse(nb::handle parts) {
+  const auto [data, metadata, scale, columns] = unpack<4>(parts);
+  const View codes = stack("the sparse data", data);
+  const codec::Payload bytes = payload("the metadata", metadata);
+  if (bytes.rows != 1) check_.fail("the metadata has ", bytes.rows, " rows, but must be a vector");
+  return {codes,
+          {static_cast<std::uint8_t*>(bytes.data), static_cast<std::size_t>(bytes.width)},
+          stack("the sparse scale", scale),
+          nb::cast<std::int64_t>(columns)};
+}
+
 Context Tensors::make_context(nb::handle host) const {
   Context context;
   if (device_.device_type == kDLCPU) {

@@ -4,6 +4,8 @@
 #include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -12,6 +14,7 @@
 #include "octavo/context.h"
 #include "octavo/view.h"
 #include "ops/checks.h"
+#include "ops/sparse.h"
 #include "plan/groups.h"
 
 namespace octavo::bindings {
@@ -21,6 +24,17 @@ enum class Workspace : std::uint8_t { none, measured };
 
 /// Whether each tensor is of one of `types`, and has memory that can be read as it lies.
 bool can_read(const nanobind::tuple& types, const nanobind::list& tensors);
+
+/// The items live as long as the tuple.
+template <std::size_t Count>
+std::array<nanobind::handle, Count> unpack(nanobind::handle tuple) {
+  std::array<nanobind::handle, Count> items;
+  for (std::size_t i = 0; i < Count; ++i) {
+    items[i] = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i));
+    if (!items[i]) throw nanobind::python_error();
+  }
+  return items;
+}
 
 /// The tensors of one call, which must share a device. The views live as long as the tensors.
 class Tensors {
@@ -37,6 +51,8 @@ class Tensors {
   Indices indices(std::string_view name, nanobind::handle tensor);
   /// A matrix of uint8 with contiguous rows.
   codec::Payload payload(std::string_view name, nanobind::handle tensor);
+  /// From a tuple of the data, the metadata, the scale and the number of columns.
+  SparseView sparse(nanobind::handle parts);
 
   /// Runs `operation(context)` on the tensors' device and the framework's current stream there.
   /// `host` supplies the rest: `host.threads()`, and `host.workspace(like, bytes)`.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo import _core
-from octavo._checks import FLOAT_DTYPES, check_layer, check_tensor, one_of
+from octavo._checks import FLOAT_DTYPES, check_choice, check_layer, check_tensor, one_of
 from octavo._engine import may_need_gradient, output_dtype
 from octavo._fused import formula
 from octavo._fused.signature import MOST_LAYERS, Settings
@@ -24,6 +24,7 @@ __all__ = [
     "check_activation",
     "gated_mlp",
     "project",
+    "squared_relu_mlp",
 ]
 
 # The name by which users know these layers, for errors.
@@ -45,11 +46,7 @@ class Norm(NamedTuple):
 
 
 def check_activation(operation: str, activation: object) -> None:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(
-            f"octavo.{operation}: activation is {activation!r}, but must be "
-            f"{one_of(tuple(ACTIVATIONS))}"
-        )
+    check_choice(operation, "activation", activation, ACTIVATIONS)
 
 
 def _suits_kernels(features: int, most: int) -> bool:
@@ -101,7 +98,7 @@ def _check_counts(weights: int, biases: int, allowed: tuple[int, ...]) -> None:
 
 def _run(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
     norm: Norm | None,
     activation: str | None,
@@ -114,7 +111,7 @@ def _run(
         (x, norm_weight, *weights, *absent, *biases, *absent),
         Settings(recipe, activation, float(epsilon), float(weight_offset)),
         output_dtype(x),
-        any(map(may_need_gradient, readers)),
+        any(weight is not None and may_need_gradient(weight) for weight in readers),
     )
 
 
@@ -161,5 +158,14 @@ def gated_mlp(
     check_layer(_OPERATION, (hidden_features,), down, biases[2])
     if can_fuse_gate(hidden_features):
         return _run(x, weights, biases, norm, activation, recipe)[2]
-    gated, upped, _ = _run(x, weights[:2], biases[:2], norm, None, recipe)
+    gated, upped = _run(x, weights[:2], biases[:2], norm, None, recipe)[:2]
     return linear(ACTIVATIONS[activation](gated) * upped, down, biases[2], recipe=recipe)
+
+
+def squared_relu_mlp(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    """The dense `relu2_mlp`, whose arguments it has checked, if `can_fuse_gate` holds."""
+    (up, down), (up_bias, down_bias) = weights, biases
+    *_, y, counts = _run(x, (up, None, down), (up_bias, None, down_bias), None, "relu2", "rowwise")
+    return y, counts

@@ -96,9 +96,8 @@ def backward(*arguments: Any) -> tuple[Any, ...]:
         layers, gradients = zip(*reached, strict=True)
         _core.project_backward(_host, RECIPES[recipe], source, layers, gradients)
     else:
-        gate, up, product_scale = given.product
-        if gate is not None:
-            gate, up = as_aligned_rows(gate), as_aligned_rows(up)
+        *ys, product_scale = given.product
+        gate, up = (None if y is None else as_aligned_rows(y) for y in ys)
         product = _core.Activation[activation], product_scale, gate, up
         gradient = as_rows(given.gradients[2])
         _core.gated_mlp_backward(_host, RECIPES[recipe], source, layers, product, gradient)

@@ -14,7 +14,15 @@ from octavo._engine import (
     unused_gradients,
 )
 from octavo._fused.backward import backward
-from octavo._fused.forward import OF_INPUT, PRODUCT_SCALE, WEIGHT_SCALES, YS, forward, run_forward
+from octavo._fused.forward import (
+    COUNTS,
+    OF_INPUT,
+    PRODUCT_SCALE,
+    WEIGHT_SCALES,
+    YS,
+    forward,
+    run_forward,
+)
 from octavo._fused.signature import (
     BIASES,
     INPUT_COUNT,
@@ -99,8 +107,9 @@ class _Fused(torch.autograd.Function):
         output = inputs[-1](*arguments)
         has_gradient = _save(ctx, arguments, output)
         ys = output[YS] if ctx.settings.activation is None else (None, None, output[2])
-        _mark_constants(ctx, ys, has_gradient)
-        return ys
+        results = *ys, output[COUNTS]
+        _mark_constants(ctx, results, has_gradient)
+        return results
 
     backward = staticmethod(_backward)
 
@@ -111,9 +120,9 @@ _enter: Callable[..., tuple[Any, ...]] = entry_of(_Fused)
 def apply(
     tensors: tuple[Tensor | None, ...], settings: Settings, dtype: torch.dtype, saves_input: bool
 ) -> tuple[Any, ...]:
-    """The three layers' outputs. Of a gated MLP, only the last may be used."""
+    """The three layers' outputs, then any counts. Of an MLP's three, only the last may be used."""
     if torch.compiler.is_compiling():
-        return forward(*tensors, *settings, dtype, saves_input)[YS]
+        return forward(*tensors, *settings, dtype, saves_input)[: COUNTS + 1]
     refuse_function_transforms("linear")
     if is_direct([tensor for tensor in tensors if tensor is not None]):
         return _enter(*tensors, *settings, dtype, saves_input, run_forward)

@@ -21,7 +21,7 @@ from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
 
 # The results. Those of the input come last: x_codes, x_scale and inverse_rms.
-YS, WEIGHT_SCALES, PRODUCT_SCALE, OF_INPUT = slice(0, 3), slice(3, 6), 6, slice(7, 10)
+YS, COUNTS, WEIGHT_SCALES, PRODUCT_SCALE, OF_INPUT = slice(0, 3), 3, slice(4, 7), 7, slice(8, 11)
 
 
 def _outputs(*arguments: Any) -> tuple[Any, ...]:
@@ -36,7 +36,9 @@ def _outputs(*arguments: Any) -> tuple[Any, ...]:
             rows, columns = weight.shape
             ys[layer] = x.new_empty(size=(*leading, rows), dtype=dtype)
             weight_scales[layer] = empty_scale(x, rows, columns, recipe)
-    product_scale = x_codes = x_scale = inverse_rms = None
+    counts = product_scale = x_codes = x_scale = inverse_rms = None
+    if activation == "relu2":
+        counts = x.new_empty(size=(tokens, 2), dtype=torch.float32)
     # Under "blockwise", dW takes other scales than the forward product.
     if activation is not None and recipe != "blockwise":
         product_scale = empty_scale(x, tokens, weights[0].shape[0], recipe)
@@ -44,7 +46,7 @@ def _outputs(*arguments: Any) -> tuple[Any, ...]:
         x_codes, x_scale = empty_saved_input(x, tokens, in_features, recipe)
     if arguments[NORM_WEIGHT] is not None:
         inverse_rms = x.new_empty(size=(tokens,), dtype=torch.float32)
-    return *ys, *weight_scales, product_scale, x_codes, x_scale, inverse_rms
+    return *ys, counts, *weight_scales, product_scale, x_codes, x_scale, inverse_rms
 
 
 def run_forward(*arguments: Any) -> tuple[Any, ...]:
@@ -59,19 +61,22 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
         norm = as_aligned_rows(norm_weight), epsilon, weight_offset, inverse_rms
     source = x, x_codes, x_scale, norm
     parts = arguments[WEIGHTS], arguments[BIASES], outputs[YS], outputs[WEIGHT_SCALES]
-    layers = tuple(layer for layer in zip(*parts, strict=True) if layer[0] is not None)
+    layers = tuple(zip(*parts, strict=True))
     if activation is None:
+        layers = tuple(layer for layer in layers if layer[0] is not None)
         _core.project_forward(_host, RECIPES[recipe], source, layers)
     else:
         product = _core.Activation[activation], outputs[PRODUCT_SCALE]
-        _core.gated_mlp_forward(_host, RECIPES[recipe], source, layers, product)
+        _core.gated_mlp_forward(
+            _host, RECIPES[recipe], source, layers, product, None, outputs[COUNTS]
+        )
     return outputs
 
 
 forward = operator(
     f"fused_forward(Tensor x, Tensor? norm_weight, {for_each_layer('Tensor? weight')}, "
     f"{for_each_layer('Tensor? bias')}, {SETTINGS_SCHEMA}, ScalarType dtype, bool saves_input) -> "
-    f"({for_each_layer('Tensor y')}, {for_each_layer('Tensor weight_scale')}, "
+    f"({for_each_layer('Tensor y')}, Tensor counts, {for_each_layer('Tensor weight_scale')}, "
     "Tensor product_scale, Tensor x_codes, Tensor x_scale, Tensor inverse_rms)",
     _outputs,
     differentiable=True,

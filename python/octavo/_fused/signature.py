@@ -2,6 +2,7 @@
 
 Autograd takes no list with a gap in it, so they are flat, with None for whatever is absent.
 Projections and the gated MLP share them: an activation makes the third layer the MLP's `down`.
+Under "relu2", which isn't gated, the second is absent.
 """
 
 from typing import NamedTuple
