@@ -12,6 +12,7 @@
 #include "harness/device_test.h"
 #include "harness/fused_reference.h"
 #include "harness/integers.h"
+#include "harness/sparse_reference.h"
 #include "plan/row_cast_plan.h"
 
 namespace octavo::test {
@@ -28,9 +29,7 @@ constexpr Shape kClusterShapes[] = {{1, 3, 16392}, {1, 3, 32776},  {1, 2, 65544}
 constexpr Shape kTallShape{1, 2500, 72};
 
 std::string describe(const Array& x, bool spoiled, const RowCastPlan& plan) {
-  return join(x.dtype, ' ', x.shape, spoiled ? ", with NaN" : "", "; ", plan.threads_per_row,
-              " threads a row with ", plan.chunks_per_thread, " chunks each, ", plan.rows_per_block,
-              " rows a block, ", plan.blocks_per_row, " blocks a row");
+  return join(x.dtype, ' ', x.shape, spoiled ? ", with NaN" : "", "; ", plan);
 }
 
 class FusedRows : public OnEachDevice {
@@ -76,6 +75,29 @@ class FusedRows : public OnEachDevice {
       };
       const Array factors = weighted ? folded(ups, weights, Granularity::row) : ups;
       return stores_and_casts(run, dtype, reference::activated_times(activation, gates, factors));
+    });
+  }
+
+  Verdict casts_squared_relu(Shape shape, DType dtype, bool has_counts, bool spoiled = false) {
+    Array gates = random_.gates(dtype, shape);
+    gates[{0, 0, 1}] = 1;  // a subnormal counts, though its square is zero
+    if (spoiled) random_.spoil(gates);
+    const RowCastPlan plan = plan_fused_rows(shape.columns, dtype);
+    return in_case("cast_gated, relu2, of " + describe(gates, spoiled, plan), [&] {
+      const Tensor gate(device(), gates, kAligned);
+      const Array before = random_.integers(DType::float32, {1, shape.rows, 2}, 9);
+      const auto run = [&](const CastForm& form, const View& values, CounterReset reset) {
+        const Tensor counts(device(), before, guarded(kPacked));
+        const GatedProduct source{gate.view(),
+                                  {},
+                                  Activation::relu2,
+                                  nullptr,
+                                  {has_counts ? floats_of(counts) : nullptr}};
+        backend()->cast_gated({source, form, values, plan, reset});
+        return has_bits("the counts", counts,
+                        has_counts ? reference::pruning_counts(gates, before) : before);
+      };
+      return stores_and_casts(run, dtype, reference::squared_relu(gates));
     });
   }
 
@@ -222,6 +244,22 @@ TEST_P(FusedRows, ConfineNanAndInfinityToTheirRows) {
   check_all_jobs({1, 67, 40}, /*spoiled=*/true);
   check_all_jobs({1, 13, 2056}, /*spoiled=*/true);
   EXPECT_TRUE(casts_product({1, 9, 32776}, DType::bfloat16, Activation::silu, /*spoiled=*/true));
+}
+
+TEST_P(FusedRows, SmallSquaredRelus) {
+  for (const Shape shape : kSmallShapes) {
+    for (const DType dtype : kFloatTypes)
+      ASSERT_TRUE(casts_squared_relu(shape, dtype, /*has_counts=*/true));
+  }
+  EXPECT_TRUE(casts_squared_relu({1, 19, 136}, DType::bfloat16, /*has_counts=*/false));
+}
+
+TEST_P(FusedRows, WideSquaredRelusWithNan) {
+  for (const Shape shape : {Shape{1, 7, 4104}, Shape{1, 4, 40000}}) {
+    for (const DType dtype : kFloatTypes) {
+      ASSERT_TRUE(casts_squared_relu(shape, dtype, /*has_counts=*/true, /*spoiled=*/true));
+    }
+  }
 }
 
 TEST_P(FusedRows, SmallWeightedProducts) {

@@ -4,6 +4,7 @@
 // then be what those values give. So a failure tells whether a formula or a cast is at fault.
 #include <array>
 #include <cstddef>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -56,27 +57,40 @@ class FusedTiles : public OnEachDevice {
     Array gradients = random_.uniform(c.dtype, c.shape, -2, 2);
     if (c.spoiled) {
       for (Array* array : {&gates, &ups, &gradients}) random_.spoil(*array);
+      // A squared ReLU that is off must stop these.
+      for (const int column : {0, 1}) {
+        gates.set({0, 0, column}, static_cast<float>(-column));
+        gradients.set({0, 0, column}, std::numeric_limits<float>::quiet_NaN());
+      }
     }
     const Tensor gate(device(), gates, kAligned);
     const Tensor up(device(), ups, kPacked);
     const Tensor gradient(device(), gradients, kAligned);
-    GatedGradientJob job{{gate.view(), up.view(), c.activation}, gradient.view(), {}, {}, {}, {}};
+    const bool gated = is_gated(c.activation);
+    GatedGradientJob job{
+        {gate.view(), gated ? up.view() : View{}, c.activation}, gradient.view(), {}, {}, {}, {}};
     const std::array results{&job.gate_gradient, &job.up_gradient, &job.product};
 
-    const std::array exact{reference::gate_gradient(c.activation, gates, ups, gradients),
+    const std::array exact =
+        gated ? std::array{reference::gate_gradient(c.activation, gates, ups, gradients),
                            reference::activated_times(c.activation, gates, gradients),
-                           reference::activated_times(c.activation, gates, ups)};
+                           reference::activated_times(c.activation, gates, ups)}
+              : std::array{reference::squared_relu_gradient(gates, gradients), Estimate({}),
+                           reference::squared_relu(gates)};
+    const std::vector<std::size_t> present =
+        gated ? std::vector<std::size_t>{0, 1, 2} : std::vector<std::size_t>{0, 2};
     std::vector<Tensor> values;
-    for (TileOutputs* result : results) {
-      result->values = values.emplace_back(device(), c.dtype, c.shape, kAligned).view();
+    for (const std::size_t i : present) {
+      results[i]->values = values.emplace_back(device(), c.dtype, c.shape, kAligned).view();
     }
     backend()->cast_gated_gradient(job);
     Verdict verdict = testing::AssertionSuccess();
     std::vector<TileResults> outputs;
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      verdict = verdict & is_within(kNames[i], values[i], exact[i]);
+    for (const std::size_t i : present) {
+      const Tensor& stored = values[outputs.size()];
+      verdict = verdict & is_within(kNames[i], stored, exact[i]);
       *results[i] =
-          outputs.emplace_back(device(), wanted.parts[i], values[i].read(), random_).for_job();
+          outputs.emplace_back(device(), wanted.parts[i], stored.read(), random_).for_job();
     }
     if (!verdict) return verdict;
 
@@ -84,8 +98,8 @@ class FusedTiles : public OnEachDevice {
       job.reset = reset;
       backend()->cast_gated_gradient(job);
     });
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      verdict = verdict & outputs[i].verdict(kNames[i]);
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      verdict = verdict & outputs[i].verdict(kNames[present[i]]);
     }
     return verdict;
   }
@@ -127,6 +141,15 @@ TEST_P(FusedTiles, ConfineNanAndInfinityToTheirGroups) {
       ASSERT_TRUE(
           differentiates({{1, 131, 264}, random_.pick(kFloatTypes), activation, true}, recipe));
     }
+  }
+}
+
+TEST_P(FusedTiles, SmallSquaredRelus) {
+  for (const DType dtype : kFloatTypes) {
+    for (const Wanted& recipe : kRecipes) {
+      ASSERT_TRUE(differentiates({{1, 131, 136}, dtype, Activation::relu2}, recipe));
+    }
+    ASSERT_TRUE(differentiates({{1, 131, 136}, dtype, Activation::relu2, true}, kRecipes[0]));
   }
 }
 

@@ -3,11 +3,22 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <ostream>
 
 #include "harness/compare.h"
 #include "harness/reference.h"
 #include "harness/tensor.h"
 #include "plan/cast_jobs.h"
+
+namespace octavo {
+
+inline std::ostream& operator<<(std::ostream& stream, const RowCastPlan& plan) {
+  return stream << plan.threads_per_row << " threads a row with " << plan.chunks_per_thread
+                << " chunks each, " << plan.rows_per_block << " rows a block, "
+                << plan.blocks_per_row << " blocks a row";
+}
+
+}  // namespace octavo
 
 namespace octavo::test {
 

@@ -120,6 +120,12 @@ Verdict has_values(std::string_view name, const Tensor& tensor, const Reals& wan
   return findings.verdict(name);
 }
 
+Verdict is_unwritten(std::string_view name, const Tensor& tensor) {
+  Reals wanted(tensor.view().shape);
+  std::ranges::fill(wanted.elements, kUnwritten);
+  return has_values(name, tensor, wanted);
+}
+
 Verdict operator&(Verdict first, const Verdict& second) {
   if (first) return second;
   return first << second.message();

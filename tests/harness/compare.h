@@ -32,6 +32,8 @@ inline Verdict has_values(std::string_view name, const Tensor& tensor, const Rea
   return has_values(name, tensor, wanted, Reals(wanted.shape));
 }
 
+Verdict is_unwritten(std::string_view name, const Tensor& tensor);
+
 /// Tells of both failures, if there are two.
 Verdict operator&(Verdict first, const Verdict& second);
 

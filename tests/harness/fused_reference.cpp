@@ -9,7 +9,7 @@
 namespace octavo {
 
 std::ostream& operator<<(std::ostream& stream, Activation activation) {
-  constexpr std::array kNames{"silu", "gelu", "gelu_tanh"};
+  constexpr std::array kNames{"silu", "gelu", "gelu_tanh", "relu2"};
   return stream << kNames.at(static_cast<std::size_t>(activation));
 }
 
@@ -145,6 +145,24 @@ Estimate gate_gradient(Activation activation, const Array& gate, const Array& up
     const Factor factor = factor_of(activation, x);
     const double size = static_cast<double>(gradient.value(index)) * up.value(index);
     result.set(index, size * (factor.value + x * factor.slope), kError * std::abs(size));
+  });
+  return result;
+}
+
+Estimate squared_relu(const Array& gate) {
+  Estimate result(gate.shape);
+  for_each_index(gate.shape, [&](Index index) {
+    const double x = gate.value(index);
+    result.values[index] = x <= 0 ? 0 : x * x;
+  });
+  return result;
+}
+
+Estimate squared_relu_gradient(const Array& gate, const Array& gradient) {
+  Estimate result(gate.shape);
+  for_each_index(gate.shape, [&](Index index) {
+    const double x = gate.value(index);
+    result.values[index] = x <= 0 ? 0 : 2 * x * gradient.value(index);
   });
   return result;
 }

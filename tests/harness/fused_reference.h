@@ -53,4 +53,8 @@ Estimate activated_times(Activation activation, const Array& gate, const Array& 
 Estimate gate_gradient(Activation activation, const Array& gate, const Array& up,
                        const Array& gradient);
 
+/// Each is one product, so float32 has nothing to stray by.
+Estimate squared_relu(const Array& gate);
+Estimate squared_relu_gradient(const Array& gate, const Array& gradient);
+
 }  // namespace octavo::test::reference
