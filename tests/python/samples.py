@@ -1,6 +1,7 @@
 """The choices that tests range over, and their data."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -19,9 +20,13 @@ NOT_FINITE = [torch.nan, torch.inf, -torch.inf]
 
 
 def _label(value):
+    """The same in every process, as pytest-xdist needs: no address and no order of hashes."""
+    if isinstance(value, set | frozenset):
+        value = sorted(map(_label, value))
     if isinstance(value, tuple):
         return "x".join(map(_label, value))
-    return getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+    name = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+    return re.sub(r" at 0x[0-9a-f]+", "", name)
 
 
 def each(names, values):
