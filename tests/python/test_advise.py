@@ -11,6 +11,7 @@ import octavo
 from decoders import config_of, converted, decoder, fusions_of
 from mixtures import mixture
 from octavo import _core
+from octavo._advise.advice import as_json
 from samples import RECIPES, each
 
 QKV, MLP = ["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj", "down_proj"]
@@ -226,6 +227,21 @@ def test_the_table_gives_the_experts_share_and_the_recipe_that_they_take():
     assert lines[8].endswith(" of 9 linear layers and 2 of 2 stacks of experts.")
     assert lines[9] == "Experts have no tensorwise recipe, and take rowwise."
     assert "experts" not in str(octavo.advise(llama()))
+
+
+@each(
+    ("cards", "line"),
+    [
+        (["A", "B"], "Experts are predicted from measurements on: A, B."),
+        ([], "Those were of dense layers. No experts were measured."),
+    ],
+)
+def test_the_experts_own_cards_are_named_where_there_are_experts(monkeypatch, cards, line):
+    monkeypatch.setattr(_core, "expert_calibration_cards", lambda: cards)
+    advice = octavo.advise(octavo.nn.GatedExperts(4, 16, 16))
+    assert str(advice).splitlines()[-1] == line
+    assert as_json(advice)["expert_cards"] == advice.expert_cards == tuple(cards)
+    assert line not in str(octavo.advise(layer()))
 
 
 @each("family", ["mixtral", "gpt_oss"])

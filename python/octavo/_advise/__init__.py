@@ -75,4 +75,5 @@ def advise(
         tokens=tokens,
         speedup=_joint_speedup(decisions),
         cards=tuple(_core.calibration_cards()),
+        expert_cards=tuple(_core.expert_calibration_cards()),
     )

@@ -72,6 +72,8 @@ class Advice:
     """Of all the rows together, with what is fused into them."""
     cards: tuple[str, ...]
     """The GPUs on which the cost model was calibrated."""
+    expert_cards: tuple[str, ...]
+    """Those on which it was calibrated for experts."""
 
     @property
     def saved_bytes(self) -> int:
@@ -88,7 +90,16 @@ class Advice:
 
     def __repr__(self) -> str:
         body = [*self._table(), "", *self._summary()] if self.rows else ["No linear layers."]
-        return "\n".join([*body, f"Predicted from measurements on: {', '.join(self.cards)}."])
+        return "\n".join([*body, *self._sources()])
+
+    def _sources(self) -> Iterator[str]:
+        yield f"Predicted from measurements on: {', '.join(self.cards)}."
+        if all(row.experts is None for row in self.rows):
+            return
+        if self.expert_cards:
+            yield f"Experts are predicted from measurements on: {', '.join(self.expert_cards)}."
+        else:
+            yield "Those were of dense layers. No experts were measured."
 
     def _table(self) -> Iterator[str]:
         """Layers that differ only in an index in their names share a line."""
@@ -133,5 +144,6 @@ def as_json(advice: Advice) -> dict[str, object]:
         "speedup": advice.speedup,
         "saved_bytes": advice.saved_bytes,
         "cards": advice.cards,
+        "expert_cards": advice.expert_cards,
         "layers": [asdict(row) for row in advice],
     }
