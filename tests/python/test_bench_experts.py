@@ -73,7 +73,8 @@ class TestLayers:
             assert timing["signal_to_noise_db"] == dict.fromkeys(("Y", "dX", "dW"), expected), name
         pairs = [(each["octavo"], each["peer"]) for each in suite["comparisons"] if each["worst"]]
         assert ("octavo rowwise skewed", "octavo rowwise") in pairs
-        assert ("torch row" in product["timings"]) == (device == "cuda")
+        peers = product["timings" if device == "cuda" else "left_out"]
+        assert peers.keys() >= {"torch row", "torch row fast"}
         assert torchao["left_out"]["torchao"].startswith("missing")
 
     def test_torchao_is_spared_groups_that_would_fail_on_the_device(self):

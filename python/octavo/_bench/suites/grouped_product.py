@@ -15,6 +15,7 @@ from octavo._bench.timers import Call, GraphReplay, Outputs, input_sets
 
 # Against the operands as they are stored, so only the sum and the bf16 result are rounded.
 _FLOOR_DB = 40
+_FAST_FLOOR_DB = 30
 
 
 def _octavo_call(x: Quantized, weight: Quantized, offsets: Tensor) -> Call:
@@ -26,16 +27,19 @@ def _octavo_call(x: Quantized, weight: Quantized, offsets: Tensor) -> Call:
     return call
 
 
-def _torch_call(x: Quantized, weight: Quantized, offsets: Tensor) -> Call:
+def _torch_call(x: Quantized, weight: Quantized, offsets: Tensor, fast: bool = False) -> Call:
     if x.data.is_cpu:
         raise ValueError("PyTorch has no grouped FP8 product on the CPU")
     scales = x.scale.squeeze(-1).contiguous(), weight.scale.squeeze(-1).contiguous()
     product = partial(torch._scaled_grouped_mm, x.data, weight.data.mT, *scales, offsets)
-    return lambda: (product(out_dtype=torch.bfloat16, use_fast_accum=False),)
+    return lambda: (product(out_dtype=torch.bfloat16, use_fast_accum=fast),)
 
 
 def _trial(
-    make_call: Callable[[Quantized, Quantized, Tensor], Call], shape: Shape, device: torch.device
+    make_call: Callable[[Quantized, Quantized, Tensor], Call],
+    floor_db: float,
+    shape: Shape,
+    device: torch.device,
 ) -> Trial:
     experts, tokens, out_features, in_features = shape
     sizes = equal_sizes(tokens, experts)
@@ -54,14 +58,16 @@ def _trial(
 
     return Trial(
         [make_call(x, weight, offsets) for x, weight in sets],
-        lambda outputs: {"Y": check_groups("Y", outputs[0], sizes, operands, _FLOOR_DB)},
+        lambda outputs: {"Y": check_groups("Y", outputs[0], sizes, operands, floor_db)},
     )
 
 
 def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
+    fast = partial(_trial, partial(_torch_call, fast=True), _FAST_FLOOR_DB, shape, device)
     contenders = [
-        Contender("octavo row", partial(_trial, _octavo_call, shape, device)),
-        Contender("torch row", partial(_trial, _torch_call, shape, device), peer=True),
+        Contender("octavo row", partial(_trial, _octavo_call, _FLOOR_DB, shape, device)),
+        Contender("torch row", partial(_trial, _torch_call, _FLOOR_DB, shape, device), peer=True),
+        Contender("torch row fast", fast, peer=True),
     ]
     yield Case(shape, 2 * math.prod(shape[1:]), contenders)
 
@@ -72,6 +78,6 @@ SERIES = Series(
     gpu_shapes=GPU_SHAPES,
     cpu_shapes=CPU_SHAPES,
     cases=_cases,
-    comparisons=[("octavo row", "torch row")],
+    comparisons=[("octavo row", "torch row"), ("octavo row", "torch row fast")],
     gpu_timer=GraphReplay,
 )
