@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo._engine import output_dtype
-from octavo._experts import routed
+from octavo._experts import check_grouped, routed
 from octavo._fused import ACTIVATIONS
 
 MOST_GROUPS_ON_GPU = 1023
@@ -30,6 +30,18 @@ def _grouped_product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
         return torch._grouped_mm(x, weight.mT, offsets)
     x, weight = functional.pad(x, (0, more_in)), functional.pad(weight, (0, more_in, 0, more_out))
     return torch._grouped_mm(x, weight.mT, offsets)[:, :out_features]
+
+
+def _checked_ends(offsets: Tensor, rows: int) -> Tensor:
+    """Clamped as the FP8 layer does it. PyTorch's product would follow them out of the tensors."""
+    ends = offsets.clamp(0, rows).cummax(0).values
+    if offsets.is_cpu and not torch.compiler.is_compiling() and not ends.equal(offsets):
+        group = int((ends != offsets).nonzero()[0])
+        raise ValueError(
+            f"octavo.grouped_linear: offsets[{group}] is {int(offsets[group])}, but offsets are "
+            f"where the groups end, so they can't be negative, fall or pass the {rows} rows"
+        )
+    return ends.int()
 
 
 def _draw_as_linear(parameter: Tensor, in_features: int) -> None:
@@ -66,13 +78,17 @@ class GroupedLinear(torch.nn.Module):
             _draw_as_linear(self.bias, self.in_features)
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        # Each is read once, because a parametrization computes it at each read.
+        weight, bias = self.weight, self.bias
+        check_grouped(x, weight, offsets, bias)
+        ends = _checked_ends(offsets, x.shape[0])
         rows = torch.arange(x.shape[0], device=x.device)
-        group_of_row = torch.searchsorted(offsets.contiguous(), rows, right=True)
+        group_of_row = torch.searchsorted(ends, rows, right=True)
         is_spare = (group_of_row == self.groups)[:, None]
-        y = _grouped_product(x.masked_fill(is_spare, 0), self.weight, offsets.int().contiguous())
-        if self.bias is not None:
+        y = _grouped_product(x.masked_fill(is_spare, 0), weight, ends)
+        if bias is not None:
             # Its gradient is then summed in float32.
-            biases = self.bias.float()[group_of_row.clamp(max=self.groups - 1)]
+            biases = bias.float()[group_of_row.clamp(max=self.groups - 1)]
             y = (y + biases).to(y.dtype)
         return y.masked_fill(is_spare, 0)
 

@@ -67,6 +67,7 @@ VALUE_ERRORS = {
     ),
     "experts: gate_up is [4, 16, 16] and down is [4, 8, 16], …": experts(down=BLOCK["down"].mT),
     "experts: gate_up is [4, 8, 16] …2 * hidden_features": experts(gate_up=BLOCK["down"].mT),
+    "experts: x has 8 features, but the experts take 16": experts(x=BLOCK["x"][:, :8]),
     "experts: there are 4097 experts, …1 to 4096": experts(
         **{name: BLOCK[name][:1].expand(4097, -1, -1) for name in ("gate_up", "down")}
     ),

@@ -78,6 +78,21 @@ def test_reverted_it_computes_in_plain_pytorch(device, build, dtype, least, widt
     assert decibels(build, octavo.revert(layer), arguments) > least
 
 
+@each("ends", [[5, 4, 26, 33], [5, -1, 26, 33], [5, 38, 38, 38], [5, 2**32 + 6, 26, 33]])
+def test_reverted_it_refuses_or_clamps_the_offsets_that_it_did(device, ends):
+    layer, (x, _) = grouped(device, torch.bfloat16)
+    octavo.revert(layer)
+    offsets = torch.tensor(ends, device=device)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=rf"offsets\[1\] is {ends[1]}, "):
+            layer(x, offsets)
+    else:
+        clamped = torch.tensor(ENDS if ends[1] < 5 else [5, ROWS, ROWS, ROWS], device=device)
+        assert layer(x, offsets).equal(layer(x, clamped))
+    with pytest.raises(TypeError, match=r"offsets is torch\.float32"):
+        layer(x, offsets.float())
+
+
 @each_layer
 def test_convert_switches_the_recipe_and_takes_a_reverted_layer_back(build):
     layer, arguments = build(recipe="blockwise")

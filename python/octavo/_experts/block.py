@@ -72,15 +72,15 @@ def _check_weights(features: int, gate_up: Tensor, down: Tensor) -> None:
     check_tensor(_OPERATION, "gate_up", gate_up, FLOAT_DTYPES)
     check_tensor(_OPERATION, "down", down, FLOAT_DTYPES)
     shape = down.shape
-    if (
-        len(shape) != 3
-        or shape[1] != features
-        or gate_up.shape != (shape[0], 2 * shape[2], features)
-    ):
+    if len(shape) != 3 or gate_up.shape != (shape[0], 2 * shape[2], shape[1]):
         raise ValueError(
             f"octavo.{_OPERATION}: gate_up is {list(gate_up.shape)} and down is {list(shape)}, but "
-            f"they must be [experts, 2 * hidden_features, {features}] and "
-            f"[experts, {features}, hidden_features]"
+            "they must be [experts, 2 * hidden_features, features] and "
+            "[experts, features, hidden_features]"
+        )
+    if features != shape[1]:
+        raise ValueError(
+            f"octavo.{_OPERATION}: x has {features} features, but the experts take {shape[1]}"
         )
     check_expert_count(_OPERATION, shape[0])
 

@@ -10,7 +10,7 @@ from octavo._experts.checks import check_expert_count, check_recipe
 _OPERATION = "grouped_linear"
 
 
-def _check_tensors(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> None:
+def check_grouped(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> None:
     check_tensor(_OPERATION, "x", x, FLOAT_DTYPES)
     check_tensor(_OPERATION, "weight", weight, FLOAT_DTYPES)
     check_tensor(_OPERATION, "offsets", offsets, INDEX_DTYPES)
@@ -54,6 +54,6 @@ def grouped_linear(
         recipe: "rowwise" or "blockwise".
     """
     check_recipe(_OPERATION, recipe)
-    _check_tensors(x, weight, offsets, bias)
+    check_grouped(x, weight, offsets, bias)
     options = recipe, output_dtype(x), may_need_gradient(weight)
     return _linear.FORMULA.apply(_OPERATION, x, weight, bias, *options, offsets)
