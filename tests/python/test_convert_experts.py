@@ -332,6 +332,26 @@ def test_transformers_selects_it_by_name_and_saves_no_trace(moe, monkeypatch, tm
     assert ways_of(plain) == []
 
 
+def test_by_name_it_reaches_experts_that_a_device_map_offloads(moe, monkeypatch, tmp_path):
+    pytest.importorskip("accelerate")
+    monkeypatch.setattr(moe.ExpertsInterface, "_global_mapping", dict(moe.ALL_EXPERTS_FUNCTIONS))
+    plain, ids = mixture(), token_ids()
+    plain.save_pretrained(tmp_path)
+    octavo.register_experts()
+    places = dict.fromkeys(
+        ["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"], "cpu"
+    )
+    model = type(plain).from_pretrained(
+        tmp_path,
+        experts_implementation="octavo",
+        device_map=places | {"model.layers": "disk"},
+        offload_folder=tmp_path / "offloaded",
+    )
+    assert octavo.advise(experts_of(model))[0].reason == "with a forward of its own"
+    expected = converted(plain, filter=lambda _, name: name.endswith("experts"))
+    assert_same_bits(model(ids).logits, expected(ids).logits)
+
+
 def test_an_option_of_a_later_release_is_refused(moe, monkeypatch):
     experts = experts_of(mixture())
     monkeypatch.setattr(moe.ExpertsInterface, "_global_mapping", dict(moe.ALL_EXPERTS_FUNCTIONS))

@@ -12,6 +12,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import octavo
 from checks import assert_same_bits
+from decoders import converted, token_ids
+from mixtures import experts_of, mixture
 from samples import each, mlp
 
 
@@ -44,3 +46,19 @@ def test_a_fully_sharded_model_converts_and_trains(mesh):
     for y in outputs:
         y.sum().backward()
     assert_same_bits(sharded[0].weight.grad.to_local(), whole[0].weight.grad)
+
+
+@each("convert_first", [False, True])
+def test_fully_sharded_experts_train(mesh, convert_first):
+    plain = mixture()
+    whole = converted(plain)
+    sharded = converted(plain) if convert_first else plain
+    for unit in (experts_of(sharded), sharded):
+        fully_shard(unit, mesh=mesh)
+    if not convert_first:
+        octavo.convert(sharded, force=True)
+    ids = token_ids()
+    for model in (sharded, whole):
+        model(ids, labels=ids).loss.backward()
+    for ours, expected in zip(sharded.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.to_local(), expected.grad)
