@@ -25,8 +25,11 @@ from expert_passes import (
     run_grouped,
 )
 from octavo import codec
+from octavo.sparse import sparsify
 from passes import Inputs, assert_matches_emulation, run, run_function
+from pruning import assert_pruned_as, assert_sparse_product, prune
 from samples import A_GRANULARITIES, B_GRANULARITIES, GRANULARITIES, RECIPES, each, on, uneven
+from squared_relu import assert_emulated, emulate, leaves_of, mlp_tensors, run_mlp
 
 # K = 48 has aligned rows, so the product reads those operands in place, up to their last byte.
 SIZES = [(1, 1, 1), (17, 48, 144), (129, 131, 67)]
@@ -122,6 +125,33 @@ def test_a_block_of_experts(device, recipe, tokens, features, hidden):
     tensors["indices"][::3, 1] = 3
     results = both_passes(expert_passes.block, placed(tensors, device), recipe)
     assert_close(results, both_passes(expert_by_expert, tensors, recipe), decibels=15)
+
+
+@each("shape", [(1, 1), (17, 144), (2, 129, 131), (3, 4005), (3, 40001)])
+@each("dtype", [torch.float32, torch.bfloat16])
+def test_sparsify_and_dequantize(device, dtype, shape):
+    x = uneven(*shape, dtype=dtype)
+    assert_pruned_as(sparsify(x.to(device)), prune(x))
+    turned = sparsify(x.mT.contiguous().to(device).mT, activation="relu2", scale=0.5)
+    assert_pruned_as(turned, prune(x, "relu2", scale=torch.tensor(0.5)))
+
+
+@each("m, k, n", [*SIZES, (3, 4100, 5)])
+@each("granularity", B_GRANULARITIES)
+def test_sparse_matmul(device, granularity, m, k, n):
+    x, b = torch.randn(m, k), emulation.quantize(torch.randn(n, k).mT, granularity)
+    sparse, dense = sparsify(x.to(device)), on(device, b)
+    bias, row_bias = torch.randn(n), torch.randn(m, dtype=torch.bfloat16)
+    assert_sparse_product(octavo.matmul(sparse, dense, bias.to(device)), prune(x), b, bias)
+    transposed = octavo.matmul(dense.mT, sparse.mT, row_bias.to(device), out_dtype=torch.float32)
+    assert_sparse_product(transposed, prune(x), b, row_bias, is_transposed=True)
+
+
+@each("tokens, features, hidden", [(1, 1, 1), (17, 48, 144), (261, 67, 131), (129, 136, 264)])
+@each("sparse", [False, True])
+def test_the_squared_relu_mlp(device, sparse, tokens, features, hidden):
+    tensors = mlp_tensors(tokens, features, hidden)
+    assert_emulated(run_mlp(leaves_of(tensors, device), sparse), emulate(tensors, sparse))
 
 
 # A warp shares the first, a block holds the second, and a cluster the third.

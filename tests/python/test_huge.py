@@ -10,9 +10,12 @@ import emulation
 import expert_passes
 import octavo
 from blocks import assert_close, both_passes
-from checks import assert_product_of, assert_same_cast, bits
+from checks import assert_product, assert_product_of, assert_same_bits, assert_same_cast, bits
+from octavo.sparse import sparsify
 from passes import Inputs, Results, assert_matches_emulation, run
+from pruning import prune
 from samples import GRANULARITIES, RECIPES, each, uneven
+from squared_relu import emulate, leaves_of, mlp_tensors, run_mlp
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_memory")]
 
@@ -88,6 +91,41 @@ def test_every_row_of_a_tall_matrix_is_written(rows):
         for actual in (plain, octavo.quantize(x.mT, plain.mT.granularity).mT):
             assert (bits(actual.data).unflatten(0, (-1, 256)) == codes).all(), granularity
             assert (actual.scale.reshape((-1, *scale.shape)) == scale).all(), granularity
+
+
+def test_sparse_operands_and_outputs_beyond_2_to_the_31_elements():
+    # Twice as wide, so that the kept codes are that many too.
+    for k, n in [(144, COLUMNS), (2 * COLUMNS, 72)]:
+        x, dense = normal(ROWS, k), octavo.quantize(normal(n, k))
+        sparse, tail = sparsify(x), prune(x[-TAIL:]).values
+        del x
+        assert_same_bits(sparse.dequantize(torch.bfloat16)[-TAIL:], tail.float().bfloat16())
+        operands = tail.cuda(), emulation.real_values(dense).mT
+        assert_product(octavo.matmul(sparse, dense.mT)[-TAIL:], *operands)
+        assert_product(octavo.matmul(dense, sparse.mT)[:, -TAIL:].mT, *operands)
+        del sparse
+
+
+def test_every_row_of_a_tall_matrix_is_pruned():
+    period = uneven(256, 128)
+    values = sparsify(period.cuda().repeat(2**15, 1)).dequantize().unflatten(0, (-1, 256))
+    assert (values == prune(period).values.float().cuda()).all()
+
+
+def test_a_sparse_mlp_with_an_activation_beyond_2_to_the_31_elements():
+    tail = mlp_tensors(TAIL, 72, COLUMNS)
+    del tail["b0"]
+    tensors = tail | {
+        name: torch.nn.functional.pad(tail[name].cuda(), (0, 0, ROWS - TAIL, 0))
+        for name in ("x", "gradient")
+    }
+    results = run_mlp(leaves_of(tensors, "cuda"), sparse=True)
+    results |= {name: results[name][-TAIL:] for name in ("y", "counts", "x")}
+    # With three times as many zeros before them, each of these tokens is alone in its group too.
+    padded = {name: tensors[name][-4 * TAIL :].cpu() for name in ("x", "gradient")}
+    expected = emulate(tail | padded, sparse=True)
+    expected |= {name: expected[name][-TAIL:] for name in ("y", "counts", "x")}
+    assert_close(results, expected, decibels=30)
 
 
 def test_grouped_rows_beyond_2_to_the_31_elements():
