@@ -82,6 +82,17 @@ def runs_fused(module: torch.nn.Module, is_possible: bool) -> bool:
     return is_possible
 
 
+def record(module: torch.nn.Module, name: str, value: Tensor) -> None:
+    """Sets an attribute that tells of a call. Exporting and a checkpoint's second run are none."""
+    if torch.compiler.is_dynamo_compiling():
+        # Inside a checkpoint, Dynamo refuses any side effect that it isn't told is harmless.
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            lambda: setattr(module, name, value)
+        )
+    elif not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1:
+        setattr(module, name, value)
+
+
 class Projected:
     """Stands in for the input of several FP8 layers, and holds the output of each already."""
 

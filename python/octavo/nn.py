@@ -2,11 +2,12 @@
 
 import torch
 
-from octavo import _bypass, _experts, _fused, _plain_experts
+from octavo import _bypass, _experts, _fused, _plain_experts, _sparse_mlp
 from octavo._linear import linear as _linear
+from octavo._plain_sparsity import prune as _prune
 from octavo._recipe import check_recipe as _check_recipe
 
-__all__ = ["GatedExperts", "GatedMLP", "GroupedLinear", "Linear"]
+__all__ = ["GatedExperts", "GatedMLP", "GroupedLinear", "Linear", "SparseMLP"]
 
 
 def _check_count(operation: str, name: str, count: int) -> None:
@@ -91,6 +92,75 @@ class GatedMLP(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
+
+
+class SparseMLP(torch.nn.Module):
+    """`down_proj(relu(up_proj(x)) ** 2)` as one fused FP8 operation, with the "rowwise" recipe.
+
+    While `sparse` is set, only the two largest of each four activations stay, and the products
+    with them are 2:4 sparse. Set it once `dropped_share` is small, as it becomes in training.
+
+    While a child is hooked, wrapped, reverted or of another recipe, the two are called one by one.
+    The activation is then pruned all the same, but no product is sparse.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__()
+        self.sparse = sparse
+        self.up_proj = Linear(features, hidden_features, bias, device, dtype)
+        self.down_proj = Linear(hidden_features, features, bias, device, dtype)
+        # Not a buffer, which `.to(dtype)` would round and DistributedDataParallel would broadcast.
+        self._counts: torch.Tensor | None = None
+
+    @property
+    def sparse(self) -> bool:
+        return self._sparse
+
+    @sparse.setter
+    def sparse(self, sparse: bool) -> None:
+        if not isinstance(sparse, bool):
+            raise TypeError(f"octavo.nn.SparseMLP: sparse is {sparse!r}, but must be True or False")
+        self._sparse = sparse
+
+    @property
+    def dropped_share(self) -> float:
+        """Of the last call's non-zero activations, those that 2:4 drops, or would if `sparse`.
+
+        Reading it waits for the device.
+        """
+        non_zeros, dropped = self._totals()
+        return dropped / non_zeros if non_zeros else 0.0
+
+    def _totals(self) -> list[float]:
+        """The last call's non-zero activations, and the dropped ones."""
+        if self._counts is None or self._counts.is_meta:
+            return [0.0, 0.0]
+        return self._counts.sum(0, dtype=torch.float64).tolist()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        parameters = _bypass.parameters_of((self.up_proj, self.down_proj))
+        can_fuse = parameters is not None and parameters[2] == _sparse_mlp.RECIPE
+        if _bypass.runs_fused(self, can_fuse) and parameters is not None:
+            y, counts = _sparse_mlp.relu2_mlp(x, *parameters[:2], sparse=self.sparse)
+        else:
+            rectified = self.up_proj(x).relu()
+            counts = _sparse_mlp.pruning_counts(rectified)
+            kept = _prune(rectified) if self.sparse else rectified
+            y = self.down_proj(kept * kept)
+        _bypass.record(self, "_counts", counts)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"sparse={self.sparse}"
 
 
 class GroupedLinear(_plain_experts.GroupedLinear):

@@ -126,8 +126,11 @@ class Advice:
             if rows
         )
         yield f"With {self.recipe} at {self.tokens} tokens a call, convert takes {counts}."
-        for recipe in {row.recipe for row in self.rows} - {self.recipe}:
-            yield f"Experts have no {self.recipe} recipe, and take {recipe}."
+        for subject, rows in zip(
+            ("The layers of a SparseMLP", "Experts"), kinds.values(), strict=True
+        ):
+            for recipe in {row.recipe for row in rows} - {self.recipe}:
+                yield f"{subject} have no {self.recipe} recipe, and take {recipe}."
         if any(row.convert for row in self.rows):
             yield (
                 f"All of them together run {self.speedup:.2f}x as fast as in bf16. Attention, "

@@ -30,7 +30,8 @@ def convert(
 
     Args:
         model: A module, which may be a bare layer, on any device.
-        recipe: "rowwise", "tensorwise" or "blockwise". Experts take "rowwise" for "tensorwise".
+        recipe: "rowwise", "tensorwise" or "blockwise". Experts take "rowwise" for "tensorwise",
+            and the layers of an `nn.SparseMLP` always do.
         filter: Called with a layer and its full name. Only those it accepts are considered.
         tokens: The rows that a layer gets in one call, before any routing, for the cost model.
         fuse: Fuses layers with the norms and activations around them, in the families of models

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from octavo import _core, _plain_experts
+from octavo import _core, _plain_experts, _sparse_mlp, nn
 from octavo._convert import classes, families, fusion, stacks
 from octavo._recipe import RECIPES
 
@@ -17,6 +17,8 @@ class Plan(NamedTuple):
     """What follows "gains" in a reason."""
     group: fusion.Group | None = None
     stack: stacks.Stack | None = None
+    is_held_back: bool = False
+    """Whether it fuses with a layer that has a prediction of its own, and no gain in that."""
 
 
 def experts_recipe(recipe: str) -> str:
@@ -43,6 +45,16 @@ def for_group(group: fusion.Group, recipe: str, tokens: int) -> Plan:
         prediction = _core.predict_projections(*shared, list(out_features), normalized, False)
         manner = "in fused q, k, v"
     return Plan(recipe, prediction, manner + (" with the norm" if normalized else ""), group=group)
+
+
+def for_sparse_mlp(layer: torch.nn.Module, mlp: nn.SparseMLP, tokens: int) -> Plan:
+    """The cost model knows its two layers only apart and dense. It fuses only with both in FP8."""
+    plans: dict[torch.nn.Module, Plan] = {
+        each: for_layer(each, _sparse_mlp.RECIPE, tokens, input_is_kept=False)
+        for each in (mlp.up_proj, mlp.down_proj)
+    }
+    is_held_back = not all(plan.prediction.gains for plan in plans.values())
+    return plans[layer]._replace(manner="in a SparseMLP, even unfused", is_held_back=is_held_back)
 
 
 def for_stack(

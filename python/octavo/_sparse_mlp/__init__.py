@@ -13,10 +13,12 @@ from octavo._linear import linear
 from octavo._sparse_mlp.formula import FORMULA
 from octavo._sparse_mlp.passes import OPERATION
 
-__all__ = ["relu2_mlp"]
+__all__ = ["RECIPE", "pruning_counts", "relu2_mlp"]
+
+RECIPE = "rowwise"
 
 
-def _pruning_counts(rectified: Tensor) -> Tensor:
+def pruning_counts(rectified: Tensor) -> Tensor:
     """What the fused kernels count, for the widths that they don't take."""
     rows = (rectified != 0).unsqueeze(0).flatten(0, -2)
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % SPARSE_GROUP))
@@ -52,4 +54,4 @@ def relu2_mlp(
         return _fused.squared_relu_mlp(x, weights, biases)
     rectified = linear(x, up, up_bias).relu()
     # Autocast would widen the result of `square`.
-    return linear(rectified * rectified, down, down_bias), _pruning_counts(rectified)
+    return linear(rectified * rectified, down, down_bias), pruning_counts(rectified)
