@@ -283,7 +283,10 @@ class TestCommand:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            (["conv"], "'gemm', 'linear', 'grid', 'model', 'experts', 'quantize' or 'codec'"),
+            (
+                ["conv"],
+                "'gemm', 'linear', 'grid', 'model', 'experts', 'sparse', 'quantize' or 'codec'",
+            ),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),
             (["linear", "--shape", "2,3"], "tokens,in,out"),

@@ -9,6 +9,8 @@ from torch import Tensor
 from octavo import Quantized
 from octavo._bench.suite import WrongResultError
 from octavo._granularity import Granularity, scale_shape
+from octavo._plain_sparsity import prune
+from octavo.sparse import Sparse
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
@@ -103,6 +105,22 @@ def check_quantized(
 
     check_bits("scale", torch.atleast_2d(scale), lambda rows: divide(1, multiplier[..., rows, :]))
     check_bits("data", codes, expected_codes)
+
+
+def check_sparsified(x: Tensor, sparse: Sparse, given_scale: Tensor | None) -> None:
+    """For one matrix. Its codes and metadata are opaque, so they are checked by their values."""
+    if given_scale is None:
+        multiplier = divide(LARGEST, group_amax(x, "row").clamp(min=AMAX_FLOOR))
+        scale = divide(1, multiplier)
+    else:
+        multiplier, scale = divide(1, given_scale), given_scale
+
+    def expected_values(rows: slice) -> Tensor:
+        scaled = prune(x[rows]).float() * multiplier[rows]
+        return scaled.clamp_(-LARGEST, LARGEST).to(E4M3).float() * scale[rows]
+
+    check_bits("scale", sparse.scale, lambda rows: scale[rows])
+    check_bits("values", sparse.dequantize(), expected_values)
 
 
 def check_dequantized(q: Quantized, values: Tensor, *, dtype: torch.dtype) -> None:

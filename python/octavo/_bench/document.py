@@ -43,6 +43,7 @@ def _case(series: Series, result: Result, unit: Unit, ceiling: float | None) -> 
         "shape": result.case.shape,
         "dtype": result.case.dtype_name,
         "variant": result.case.variant,
+        "unit": unit.name,
         "predicted_ratio": result.case.predicted_ratio,
         "timings": {name: _timing(result, name, unit, ceiling) for name in result.timings},
         "left_out": result.left_out,
@@ -68,7 +69,7 @@ def suite_json(
     comparisons: list[Json] = []
     shares: list[Json] = []
     for series, results in measured:
-        cases += (_case(series, result, suite.unit, ceiling) for result in results)
+        cases += (_case(series, result, suite.unit_of(series), ceiling) for result in results)
         comparisons += (_comparison(series, results, *pair) for pair in series.comparisons)
         if series.memory_bound and ceiling:
             shares += (
@@ -81,7 +82,7 @@ def suite_json(
             )
     return {
         "axes": suite.series[0].axes,
-        "unit": suite.unit.name,
+        "unit": suite.unit_of(suite.series[0]).name,
         "cases": cases,
         "comparisons": comparisons,
         "shares": shares,

@@ -33,7 +33,7 @@ class _Entrant:
 
 def _admit(contender: Contender, make_timer: Callable[[Sequence[Call]], Timer]) -> _Entrant:
     trial = contender.prepare()
-    timer = make_timer(trial.calls)
+    timer = make_timer(trial.calls) if trial.can_capture else WallClock(trial.calls)
     outputs = timer.outputs() if trial.can_poison else trial.calls[0]()
     return _Entrant(timer, trial.copies, trial.check(outputs), trial.saved_bytes)
 

@@ -44,6 +44,8 @@ class Trial:
     """What its forward pass leaves for the backward pass, where that is measured."""
     can_poison: bool = True
     """Not if the mode that fills new tensors with NaN would recompile it or change its kernels."""
+    can_capture: bool = True
+    """If not, it is timed by the wall clock, whatever its series' timer."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Contender:
 class Case:
     shape: Shape
     work: int
-    """Operations or bytes, as the suite's unit has it."""
+    """Operations or bytes, as the unit of its series has it."""
     contenders: Sequence[Contender]
     dtype: torch.dtype | None = None
     variant: str | None = None
@@ -110,7 +112,7 @@ class Series:
     comparisons: Sequence[tuple[str, str]] = ()
     """Pairs of contenders: Octavo's, then the peer that it is like."""
     memory_bound: bool = False
-    """Whether Octavo's rates are also given as shares of the ceiling."""
+    """Whether its work is in bytes, and Octavo's rates are also given as shares of the ceiling."""
     name: str | None = None
     """Needed where a suite has several."""
     needs: str | None = None
@@ -135,6 +137,9 @@ class Suite:
     def forms(self) -> str:
         """The ways to write a shape."""
         return " or ".join(dict.fromkeys(",".join(series.axes) for series in self.series))
+
+    def unit_of(self, series: Series) -> Unit:
+        return GIGABYTES if series.memory_bound else self.unit
 
     def takes(self, shape: Shape) -> bool:
         return any(len(shape) == len(series.axes) for series in self.series)

@@ -117,18 +117,25 @@ def _signal_to_noise(title: str, results: Sequence[Result]) -> Group:
     return Group(f"{title}: lowest signal to noise, dB", table)
 
 
-def _saved_memory(title: str, results: Sequence[Result]) -> Group:
-    table = _table("contender", *(text for result in results for text in (result.case.label, "")))
+def _saved_memory(title: str, axes: str, results: Sequence[Result]) -> Group:
+    """The cases or the contenders, whichever are fewer, stand side by side."""
     names = dict.fromkeys(name for result in results for name in result.timings)
     baseline = next((name for name in names if name.startswith("bf16")), "bf16")
-    for name in names:
-        cells = []
+
+    def cells(result: Result, name: str) -> tuple[str, str]:
+        saved = {each: timing.saved_bytes for each, timing in result.timings.items()}
+        own, plain = saved.get(name), saved.get(baseline)
+        share = f" {own / plain:.3f}" if own and plain else _ABSENT
+        return _figure(own / 2**20) if own else _ABSENT, share
+
+    if len(results) > len(names):
+        table = _table(axes, *(text for name in names for text in (name, "")))
         for result in results:
-            saved = {each: timing.saved_bytes for each, timing in result.timings.items()}
-            own, plain = saved.get(name), saved.get(baseline)
-            cells.append(_figure(own / 2**20) if own else _ABSENT)
-            cells.append(f" {own / plain:.3f}" if own and plain else _ABSENT)
-        table.add_row(name, *cells)
+            table.add_row(result.case.label, *(t for name in names for t in cells(result, name)))
+    else:
+        table = _table("contender", *(text for each in results for text in (each.case.label, "")))
+        for name in names:
+            table.add_row(name, *(text for result in results for text in cells(result, name)))
     return Group(f"{title}: MiB saved for backward, and its share of {baseline}'s", table)
 
 
@@ -159,11 +166,12 @@ def series_tables(
         if entered and (ours not in shown or summarize(results, ours, peer)):
             shown.add(ours)
             tabulate = _predictions if entered[0].case.predicted_ratio else _comparison
-            table = tabulate(axes, suite.unit, _entered(entered, peer) or entered, ours, peer)
+            rows = _entered(entered, peer) or entered
+            table = tabulate(axes, suite.unit_of(series), rows, ours, peer)
             yield Group(f"{title}: {ours} beside {peer}", table)
     timings = [timing for result in results for timing in result.timings.values()]
-    if any(timing.saved_bytes for timing in timings):
-        yield _saved_memory(title, results)
+    if saving := [each for each in results if any(t.saved_bytes for t in each.timings.values())]:
+        yield _saved_memory(title, axes, saving)
     if any(timing.signal_to_noise for timing in timings):
         yield _signal_to_noise(title, results)
     if any(result.left_out for result in results):

@@ -15,8 +15,8 @@ from octavo._bench.timers import Call, GraphReplay, input_sets
 from octavo._granularity import Granularity
 
 # Against the operands as they are stored, so only the sum and the bf16 result are rounded.
-_FLOOR_DB = 40
-_FAST_FLOOR_DB = 30
+FLOOR_DB = 40
+FAST_FLOOR_DB = 30
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _bf16_call(a: Tensor, b: Tensor) -> Call:
     return lambda: (torch.mm(a, b),)
 
 
-def _real_values(q: Quantized) -> Tensor:
+def real_values(q: Quantized) -> Tensor:
     """`q.dequantize()` in plain PyTorch, so that the reference rests on no kernel of Octavo's."""
     scale = q.scale
     if isinstance(q.granularity, tuple):
@@ -65,7 +65,9 @@ def _real_values(q: Quantized) -> Tensor:
     return q.data.float() * scale
 
 
-def _draw(shape: Shape, device: torch.device, stored_bytes: int) -> Iterator[tuple[Tensor, Tensor]]:
+def draw_operands(
+    shape: Shape, device: torch.device, stored_bytes: int
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Sets of operands, [M, K] and [N, K], that will take `stored_bytes` an element."""
     m, n, k = shape
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
@@ -79,20 +81,23 @@ def _fp8_trial(
     shape: Shape,
     device: torch.device,
 ) -> Trial:
-    sets = [(quantize(a, scaling.a), quantize(b, scaling.b).mT) for a, b in _draw(shape, device, 1)]
+    sets = [
+        (quantize(a, scaling.a), quantize(b, scaling.b).mT)
+        for a, b in draw_operands(shape, device, 1)
+    ]
     a, b = sets[0]
-    floor_db = _FAST_FLOOR_DB if scaling.fast_accumulation else _FLOOR_DB
+    floor_db = FAST_FLOOR_DB if scaling.fast_accumulation else FLOOR_DB
     return Trial(
         [make_call(*operands, scaling.fast_accumulation) for operands in sets],
-        lambda out: {"C": check_product("C", out[0], _real_values(a), _real_values(b), floor_db)},
+        lambda out: {"C": check_product("C", out[0], real_values(a), real_values(b), floor_db)},
     )
 
 
 def _bf16_trial(shape: Shape, device: torch.device) -> Trial:
-    sets = [(a, b.mT) for a, b in _draw(shape, device, 2)]
+    sets = [(a, b.mT) for a, b in draw_operands(shape, device, 2)]
     return Trial(
         [_bf16_call(*operands) for operands in sets],
-        lambda out: {"C": check_product("C", out[0], *sets[0], _FLOOR_DB)},
+        lambda out: {"C": check_product("C", out[0], *sets[0], FLOOR_DB)},
     )
 
 
