@@ -83,6 +83,37 @@ def test_a_count_of_experts_that_bf16_cannot_run_is_a_usage_error(train, count):
     assert "--experts" in result.stderr
 
 
+def document_of(command, *options):
+    return json.loads(command("--json", "--steps", "10", *options).stdout)
+
+
+@pytest.mark.parametrize(
+    ("options", "dense_steps"), [([], 2), (["--dense-steps", "0"], 0), (["--dense-steps=9"], 9)]
+)
+def test_only_fp8_is_pruned_and_only_after_its_dense_steps(train, options, dense_steps):
+    dense = document_of(train, "--mlp", "relu2")
+    sparse = document_of(train, "--mlp", "sparse", *options)
+    assert [each["settings"]["dense_steps"] for each in (dense, sparse)] == [None, dense_steps]
+
+    def same_losses(precision):
+        losses = (each["runs"][precision]["training_losses"] for each in (dense, sparse))
+        return [first == second for first, second in zip(*losses, strict=True)]
+
+    assert all(same_losses("bf16"))
+    assert same_losses("fp8").index(False) == dense_steps
+
+
+def test_the_dropped_share_is_in_the_table_and_the_json(train):
+    options = "--mlp", "sparse", "--layers", "2", "--steps", "10"
+    runs, result = document_of(train, *options)["runs"], train(*options)
+    dropped = runs["fp8"]["dropped_share"]
+    assert runs["bf16"]["dropped_share"] is None
+    assert 0 < min(dropped["layers"]) < dropped["overall"] < max(dropped["layers"]) < 0.5
+    shown = [line.split()[-1] for line in result.stdout.splitlines()[-3:]]
+    assert shown == [f"{share:.2%}" for share in (dropped["overall"], *dropped["layers"])]
+    assert "128 wide, recipe rowwise, 2:4 sparse in FP8 from step 3" in result.stderr
+
+
 def test_the_seed_fixes_the_result(train):
     first, again, other = (
         json.loads(train("--json", "--seed", seed).stdout)["runs"]["fp8"]["validation_loss"]
@@ -108,6 +139,10 @@ def test_a_path_is_printed_as_text(train):
         (["--batch", "1000000000"], "the model needs about"),
         (["--width", "65536", "--experts", "1000"], "free; lower --width, --layers, --experts"),
         (["--recipe", "best"], "--recipe is 'best', but must be 'rowwise', 'tensorwise' or "),
+        (["--mlp", "gelu"], "--mlp is 'gelu', but must be 'swiglu', 'relu2' or 'sparse'"),
+        (["--mlp", "sparse", "--experts", "2"], "experts are SwiGLU"),
+        (["--mlp", "relu2", "--dense-steps", "0"], "--dense-steps needs --mlp sparse"),
+        (["--mlp", "sparse", "--dense-steps", "3"], "must be less than the 3 steps"),
         (["--device", "gpu"], "--device is 'gpu', but must be cpu, cuda or cuda:N"),
     ],
 )

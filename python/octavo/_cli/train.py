@@ -9,16 +9,18 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 import octavo
+from octavo._checks import one_of
 from octavo._cli.devices import choose_device, device_name
 from octavo._cli.recipe import RecipeOption, check_recipe_option
 from octavo._cli.terminal import console, fail, note, print_json
 from octavo._convert.plans import experts_recipe
 from octavo._plain_experts import MOST_GROUPS_ON_GPU
+from octavo._sparse_mlp import RECIPE as MLP_RECIPE
 from octavo._train import memory, run
 from octavo._train.comparison import Comparison
 from octavo._train.corpus import Corpus
 from octavo._train.error import TrainingError
-from octavo._train.settings import DEFAULTS, Settings
+from octavo._train.settings import DEFAULTS, MLPS, Settings
 from octavo._train.text import Text, read_text
 
 # Beyond any run that could end, and small enough for the memory estimate to fit a float.
@@ -30,6 +32,23 @@ def _size_option(name: str, meaning: str) -> object:
     return typer.Option(
         min=1, max=_LARGEST_SIZE, metavar="N", help=f"{meaning}: {gpu} on a GPU, {cpu} on a CPU."
     )
+
+
+def _check_mlp(mlp: str, experts: int | None, dense_steps: int | None) -> None:
+    if mlp not in MLPS:
+        fail("train", f"--mlp is '{mlp}', but must be {one_of(MLPS)}")
+    if experts and mlp != "swiglu":
+        fail("train", f"--mlp is '{mlp}', but experts are SwiGLU; leave out --mlp or --experts")
+    if dense_steps is not None and mlp != "sparse":
+        fail("train", f"--dense-steps needs --mlp sparse, but --mlp is '{mlp}'")
+
+
+def _check_dense_steps(settings: Settings) -> None:
+    if settings.dense_steps is not None and settings.dense_steps >= settings.steps:
+        raise TrainingError(
+            f"--dense-steps is {settings.dense_steps}, but must be less than the "
+            f"{settings.steps} steps; --mlp relu2 stays dense throughout"
+        )
 
 
 def _announce(settings: Settings, text: Text, device: torch.device) -> None:
@@ -44,6 +63,10 @@ def _announce(settings: Settings, text: Text, device: torch.device) -> None:
             f"        {settings.experts_per_token} of {settings.experts:,} experts for each token, "
             f"{settings.expert_width} wide, recipe {experts_recipe(settings.recipe)}"
         )
+    if not settings.is_gated:
+        dense = settings.dense_steps
+        manner = "never pruned" if dense is None else f"2:4 sparse in FP8 from step {dense + 1:,}"
+        note(f"        squared ReLU, {settings.hidden_width} wide, recipe {MLP_RECIPE}, {manner}")
     note(f"Steps:  {settings.steps:,} of {settings.batch} x {settings.context} bytes")
     caveat = "; FP8 is emulated, so speeds say nothing of a GPU's" if device.type == "cpu" else ""
     note(f"Device: {device_name(device)}{caveat}")
@@ -82,6 +105,8 @@ def _describe(settings: Settings, text: Text, corpus: Corpus) -> dict[str, objec
             "width": settings.width,
             "layers": settings.layers,
             "experts": settings.experts,
+            "mlp": settings.mlp,
+            "dense_steps": settings.dense_steps,
             "steps": settings.steps,
             "batch": settings.batch,
             "context": settings.context,
@@ -121,6 +146,22 @@ def train(
             help="Experts in place of each layer's MLP, of which a token takes two.",
         ),
     ] = None,
+    mlp: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="swiglu; relu2, for squared ReLU; or sparse, which is that pruned to 2:4 in FP8.",
+        ),
+    ] = "swiglu",
+    dense_steps: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=_LARGEST_SIZE,
+            metavar="N",
+            help="Steps before --mlp sparse starts to prune. Without it, a fifth of all.",
+        ),
+    ] = None,
     batch: Annotated[int | None, _size_option("batch", "Sequences in a step")] = None,
     context: Annotated[int | None, _size_option("context", "Bytes in a sequence")] = None,
     seed: Annotated[
@@ -138,6 +179,7 @@ def train(
 ) -> None:
     """Train a language model in bf16 and in FP8, and compare the two."""
     check_recipe_option("train", recipe)
+    _check_mlp(mlp, experts, dense_steps)
     # As a Path, an unset shell variable would stand for the current folder.
     if data == "":
         fail("train", "--data is empty, but must name a text file or a folder")
@@ -146,7 +188,16 @@ def train(
     try:
         text = read_text(None if data is None else Path(data))
         place = choose_device("train", device)
-        settings = replace(DEFAULTS[place.type], experts=experts, seed=seed, recipe=recipe, **given)
+        settings = replace(
+            DEFAULTS[place.type],
+            experts=experts,
+            mlp=mlp,
+            given_dense_steps=dense_steps,
+            seed=seed,
+            recipe=recipe,
+            **given,
+        )
+        _check_dense_steps(settings)
         with memory.explaining_exhaustion(place):
             corpus = Corpus(text, settings, place)
             memory.check_fits(settings, place)

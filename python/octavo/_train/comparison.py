@@ -45,6 +45,10 @@ class Comparison:
                 *("not measured" if value is None else write(value) for value in values),
                 "" if ratio is None else f"{ratio:.3f}",
             )
+        if dropped := self.fp8.dropped_share:
+            table.add_row("Dropped share", "", f"{dropped.overall:.2%}", "")
+            for number, share in enumerate(dropped.layers, 1):
+                table.add_row(f"  in layer {number}", "", f"{share:.2%}", "")
         return table
 
     def __rich_console__(self, _console: Console, options: ConsoleOptions) -> RenderResult:

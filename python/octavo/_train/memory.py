@@ -24,10 +24,12 @@ def needed_bytes(settings: Settings) -> int:
     """An estimate of the bf16 run's peak, which FP8's stays under."""
     width, attention, hidden = settings.width, settings.attention_width, settings.hidden_width
     # For a token in a layer: two norms' float32 inputs and bf16 outputs, and four bf16 tensors
-    # each for attention and the MLP.
-    saved = settings.layers * (12 * width + 8 * attention + 8 * hidden)
+    # each for attention and a gated MLP, or two for another.
+    saved = settings.layers * (
+        12 * width + 8 * attention + (8 if settings.is_gated else 4) * hidden
+    )
     # The last norm, the logits, and the gradients in flight in one layer.
-    passing = 16 * width + 16 * VOCABULARY + 4 * hidden
+    passing = 16 * width + 16 * VOCABULARY + (4 if settings.is_gated else 8) * hidden
     # The largest weight's gradient, before it is widened to float32.
     weight_gradient = 2 * width * hidden
     if settings.experts:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from octavo._plain_experts import GatedExperts
+from octavo._plain_sparsity import SquaredReluMLP
 from octavo._train.rotary import rotate, rotation_table
 from octavo._train.settings import VOCABULARY, Settings
 
@@ -80,13 +81,21 @@ class _Mixture(nn.Module):
         return y.view(x.shape)
 
 
+def _build_mlp(settings: Settings) -> nn.Module:
+    if settings.experts:
+        return _Mixture(settings, settings.experts)
+    if settings.is_gated:
+        return _MLP(settings)
+    return SquaredReluMLP(settings.width, settings.hidden_width)
+
+
 class _DecoderLayer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.input_layernorm = _RMSNorm(settings.width)
         self.self_attn = _Attention(settings)
         self.post_attention_layernorm = _RMSNorm(settings.width)
-        self.mlp = _Mixture(settings, settings.experts) if settings.experts else _MLP(settings)
+        self.mlp = _build_mlp(settings)
 
     def forward(self, x: Tensor, rotations: Tensor, imbalances: list[Tensor] | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotations)

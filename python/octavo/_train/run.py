@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import octavo
+from octavo._train import pruning
 from octavo._train.corpus import Corpus
 from octavo._train.error import TrainingError
 from octavo._train.model import LanguageModel
@@ -35,6 +36,8 @@ class Run:
     peak_memory_bytes: int | None
     """None on a CPU, where PyTorch keeps no count and a process's peak can't tell runs apart."""
     training_losses: list[float]
+    dropped_share: pruning.DroppedShare | None = None
+    """Over the validation text, in an FP8 run with squared ReLU."""
 
 
 def untimed_steps(settings: Settings) -> int:
@@ -44,7 +47,10 @@ def untimed_steps(settings: Settings) -> int:
 
 def build_model(settings: Settings, precision: Precision, device: torch.device) -> LanguageModel:
     model = LanguageModel(settings, device)
-    return octavo.convert(model, settings.recipe, force=True) if precision == "FP8" else model
+    if precision == "bf16":
+        return model
+    pruning.use_sparse_mlps(model.layers)
+    return octavo.convert(model, settings.recipe, force=True)
 
 
 def _build_optimizer(model: LanguageModel) -> torch.optim.Optimizer:
@@ -97,6 +103,8 @@ def _fit(
     unread: list[Tensor] = []
     started = time.perf_counter()
     for step, windows in enumerate(corpus.training_batches(), start=1):
+        if step - 1 == settings.dense_steps:
+            pruning.start_pruning(model)
         unread.append(_take_step(model, optimizer, windows, settings.learning_rate(step)))
         # A read waits for all the work so far, so the clock starts and stops just after one.
         if step % between_reads == 0 or step in (untimed, settings.steps):
@@ -126,9 +134,12 @@ def train(corpus: Corpus, settings: Settings, precision: Precision, on_progress:
         torch.cuda.reset_peak_memory_stats(device)
     model = build_model(settings, precision, device)
     losses, tokens_per_second = _fit(model, corpus, settings, precision, on_progress)
+    with pruning.counting(model) as totals:
+        validation_loss = _validation_loss(model, corpus)
     return Run(
-        validation_loss=_finite(_validation_loss(model, corpus), f"{precision} validation loss"),
+        validation_loss=_finite(validation_loss, f"{precision} validation loss"),
         tokens_per_second=tokens_per_second,
         peak_memory_bytes=torch.cuda.max_memory_allocated(device) if on_gpu else None,
         training_losses=losses,
+        dropped_share=pruning.dropped_share(totals),
     )

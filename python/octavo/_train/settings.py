@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 VOCABULARY = 256
+MLPS = ("swiglu", "relu2", "sparse")
+"""The last is "relu2" too, and is pruned to 2:4 in the FP8 run."""
 
 # The learning rate and the initial weights are stated for this width, and scaled to any other.
 _BASE_WIDTH = 512
@@ -13,6 +15,7 @@ _BASE_WEIGHT_STD = 0.02
 _MOST_LEARNING_RATE = 8e-3
 _WARM_UP_SHARE = 0.1
 _FINAL_RATE_SHARE = 0.1
+_STEPS_FOR_ONE_DENSE = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,8 @@ class Settings:
     context: int
     most_validation_tokens: int
     experts: int | None = None
+    mlp: str = "swiglu"
+    given_dense_steps: int | None = None
     seed: int = 0
     recipe: str = "rowwise"
 
@@ -37,8 +42,20 @@ class Settings:
         return self.width + -self.width % self.head_width
 
     @property
+    def is_gated(self) -> bool:
+        return self.mlp == "swiglu"
+
+    @property
     def hidden_width(self) -> int:
-        return self.width * 7 // 2
+        return self.width * 7 // 2 if self.is_gated else self.width * 4
+
+    @property
+    def dense_steps(self) -> int | None:
+        """How many come before the MLPs turn sparse, if they do."""
+        if self.mlp != "sparse":
+            return None
+        given = self.given_dense_steps
+        return self.steps // _STEPS_FOR_ONE_DENSE if given is None else given
 
     @property
     def experts_per_token(self) -> int:
@@ -51,7 +68,9 @@ class Settings:
 
     @property
     def parameters(self) -> int:
-        mlp = self.experts * (3 * self.expert_width + 1) if self.experts else 3 * self.hidden_width
+        mlp = (3 if self.is_gated else 2) * self.hidden_width
+        if self.experts:
+            mlp = self.experts * (3 * self.expert_width + 1)
         layer = 4 * self.attention_width + mlp + 2
         return self.width * (self.layers * layer + 2 * VOCABULARY + 1)
 
