@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
-#include <functional>
 #include <numeric>
 #include <vector>
 
@@ -93,7 +92,9 @@ void measure_features(const FeatureJob& job, const Machine& machine) {
 void pick_densest(const DensestJob& job) {
   std::vector<int> features(job.features);
   std::iota(features.begin(), features.end(), 0);
-  std::ranges::stable_sort(features, std::greater{}, [&](int i) { return job.non_zeros[i]; });
+  std::ranges::nth_element(features, features.begin() + job.count, [&](int a, int b) {
+    return job.non_zeros[a] != job.non_zeros[b] ? job.non_zeros[a] > job.non_zeros[b] : a < b;
+  });
   features.resize(job.count);
   std::ranges::sort(features);
   std::ranges::copy(features, job.feature_of_row);
