@@ -44,6 +44,20 @@ class HopperBackend final : public Backend {
   void lay_out_groups(const GroupJob& job) const override { cuda::lay_out_groups(job, stream_); }
   void route(const RoutingJob& job) const override { cuda::route(job, stream_); }
   void sum_by_token(const TokenSumJob& job) const override { cuda::sum_by_token(job, stream_); }
+  void sparsify(const SparsifyJob& job) const override { cuda::sparsify(job, stream_); }
+  void cast_sparse_gradient(const SparseGradientJob& job) const override {
+    cuda::cast_sparse_gradient(job, stream_);
+  }
+  void expand(const ExpandJob& job) const override { cuda::expand(job, stream_); }
+  void measure_features(const FeatureJob& job) const override {
+    cuda::measure_features(job, stream_);
+  }
+  void pick_densest(const DensestJob& job) const override { cuda::pick_densest(job, stream_); }
+  void prune_tokens(const TokenPruneJob& job) const override { cuda::prune_tokens(job, stream_); }
+  void add_rows(const AddRowsJob& job) const override { cuda::add_rows(job, stream_); }
+  void order_tokens(const View& from, const View& to) const override {
+    cuda::order_tokens(from, to, stream_);
+  }
 
  private:
   int multiprocessors_;

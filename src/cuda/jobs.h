@@ -25,5 +25,13 @@ void multiply(const GemmJob& job, cudaStream_t stream);
 void lay_out_groups(const GroupJob& job, cudaStream_t stream);
 void route(const RoutingJob& job, cudaStream_t stream);
 void sum_by_token(const TokenSumJob& job, cudaStream_t stream);
+void sparsify(const SparsifyJob& job, cudaStream_t stream);
+void cast_sparse_gradient(const SparseGradientJob& job, cudaStream_t stream);
+void expand(const ExpandJob& job, cudaStream_t stream);
+void measure_features(const FeatureJob& job, cudaStream_t stream);
+void pick_densest(const DensestJob& job, cudaStream_t stream);
+void prune_tokens(const TokenPruneJob& job, cudaStream_t stream);
+void add_rows(const AddRowsJob& job, cudaStream_t stream);
+void order_tokens(const View& from, const View& to, cudaStream_t stream);
 
 }  // namespace octavo::cuda

@@ -36,7 +36,10 @@ inline constexpr int kMaxSharedBytes = 232448;
 inline constexpr int kSmallBuffersBytes = 13 * 1024;
 static_assert(kGemmStepLength == kSwizzleRowBytes, "a step is one swizzled row of each operand");
 
-template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode>
+/// With a sparse `a`, b travels in square boxes.
+inline constexpr int kSparseBoxBytes = kSwizzleRowBytes * kSwizzleRowBytes;
+
+template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode, bool Sparse = false>
 struct Config {
   using A = AType;
   using B = BType;
@@ -44,14 +47,25 @@ struct Config {
   static constexpr Accumulation kAccumulation = Mode;
   static constexpr bool kHasStepScales = Mode == Accumulation::scaled;
 
+  static constexpr bool kIsSparse = Sparse;
+  /// b's scales change every 128 of K.
+  static constexpr int kScalesPerStep = step_length(Sparse) / kGemmStepLength;
+
   static constexpr int kABytes = kGemmTileRows * kGemmStepLength;
-  static constexpr int kBBytes = TileColumns * kGemmStepLength;
-  /// There is room for a whole 16-bit tile on its way out, in slices whose rows have 128 bytes.
-  static constexpr int kOutputSlices = TileColumns * 2 / kSwizzleRowBytes;
+  static constexpr int kBBytes = Sparse ? 2 * kSparseBoxBytes : TileColumns * kGemmStepLength;
+  static constexpr int kMetadataPieces = Sparse ? kGemmTileRows * kStepMetadataBytes / 16 : 1;
+  /// There is room for a whole 16-bit tile on its way out, in slices whose rows have 128 bytes. The
+  /// widest sparse one needs half of that for its stages.
+  static constexpr int kOutputSlices = Sparse ? 2 : TileColumns * 2 / kSwizzleRowBytes;
   static constexpr int kSliceBytes = kGemmTileRows * kSwizzleRowBytes;
-  /// As many as fit beside that and the scales.
+  /// As many as fit beside that and the scales. For the sparse ones, see sparse_operand.cuh.
   static constexpr int kStages =
-      (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) / (kABytes + kBBytes);
+      Sparse ? 2 + TileColumns / 128
+             : (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) /
+                   (kABytes + kBBytes);
+  static constexpr int kASlots = Sparse ? 3 : kStages;
+  /// Whether a sparse step's two stages are halves of K, for the widest `wgmma`, and not pieces.
+  static constexpr bool kStagesSplitK = Sparse && TileColumns == 256 && Mode == Accumulation::fast;
 
   static constexpr int kPieces = pieces_of_tile(TileColumns);
   static constexpr int kPieceColumns = TileColumns / kPieces;
@@ -97,16 +111,18 @@ struct SharedMemory {
   };
 
   // Swizzled boxes come first, because their sizes keep the alignment.
-  std::uint8_t a[kStages][Config::kABytes];
+  std::uint8_t a[Config::kASlots][Config::kABytes];
   std::uint8_t b[kStages][Config::kBBytes];
   std::uint8_t slices[Config::kOutputSlices][Config::kSliceBytes];
 
+  uint4 metadata[Config::kASlots][Config::kMetadataPieces];
   alignas(16) ColumnTerms column_terms[Config::kTileColumns];
-  float row_scales[kGemmTileRows];  ///< in the order of `paired_row`
+  float row_scales[kGemmTileRows];                          ///< in the order of `paired_row`
+  float row_biases[Config::kIsSparse ? kGemmTileRows : 2];  ///< the same
   Tile tiles[kTileSlots];
   WarpScales step_scales[kScaleSlots][Config::kHasStepScales ? kScaleSteps : 1][kConsumerWarps];
 
-  Ring<kStages> stage_ring;    ///< guards a and b
+  Ring<kStages> stage_ring;    ///< guards a, its metadata and b
   Ring<kTileSlots> tile_ring;  ///< guards tiles
   ScaleRing scale_ring;        ///< guards step_scales
   /// Full when the terms have come and the slices have left. Released with new slices.

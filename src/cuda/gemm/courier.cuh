@@ -45,18 +45,29 @@ class Courier {
       ptx::copy_async(&shared_.column_terms[i].scale, is_blank ? &kUnitScale : scale);
     }
     const bool has_bias = tile.first_step == 0 && !is_blank;
-    const int columns = has_bias ? static_cast<int>(job_.bias.shape.columns) : 0;
-    visit_float(job_.bias.dtype, [&]<typename Bias>(Bias) {
-      constexpr int kColumnsPerLane = Config::kTileColumns / kWarpThreads;
-      Bias biases[kColumnsPerLane] = {};
+    fetch_bias<Config::kTileColumns>(job_.bias, has_bias, tile.b_batch, tile.column,
+                                     [&](int i) -> float& { return shared_.column_terms[i].bias; });
+    if constexpr (Config::kIsSparse) {
+      fetch_bias<kGemmTileRows>(job_.row_bias, has_bias, 0, tile.a_row,
+                                [&](int i) -> float& { return shared_.row_biases[paired_row(i)]; });
+    }
+  }
+
+  /// `Count` values from `first` on, or zeros.
+  template <int Count, typename Place>
+  __device__ static void fetch_bias(const View& bias, bool applies, int batch, int first,
+                                    const Place& place) {
+    const int length = applies ? static_cast<int>(bias.shape.columns) : 0;
+    visit_float(bias.dtype, [&]<typename Bias>(Bias) {
+      Bias values[Count / kWarpThreads] = {};
 #pragma unroll
-      for (int i = 0; i < kColumnsPerLane; ++i) {
-        const int own = tile.column + i * kWarpThreads + ptx::lane();
-        if (own < columns) biases[i] = *job_.bias.template at<const Bias>(tile.b_batch, 0, own);
+      for (int i = 0; i < Count / kWarpThreads; ++i) {
+        const int own = first + i * kWarpThreads + ptx::lane();
+        if (own < length) values[i] = *bias.at<const Bias>(batch, 0, own);
       }
 #pragma unroll
-      for (int i = 0; i < kColumnsPerLane; ++i) {
-        shared_.column_terms[i * kWarpThreads + ptx::lane()].bias = to_float(biases[i]);
+      for (int i = 0; i < Count / kWarpThreads; ++i) {
+        place(i * kWarpThreads + ptx::lane()) = to_float(values[i]);
       }
     });
   }

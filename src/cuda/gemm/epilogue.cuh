@@ -31,9 +31,12 @@ class Epilogue {
   static constexpr int kGroupColumns = 8;
   static constexpr int kGroupSums = 4;
 
+  __device__ float2 of_own_rows(const float* paired) const {
+    return *reinterpret_cast<const float2*>(&paired[warp_row_ + paired_row(ptx::lane() / 4)]);
+  }
+
   __device__ void apply_terms(Totals& totals) const {
-    const float2 rows = *reinterpret_cast<const float2*>(
-        &shared_.row_scales[warp_row_ + paired_row(ptx::lane() / 4)]);
+    const float2 rows = of_own_rows(shared_.row_scales);
 #pragma unroll
     for (int group = 0; group < Config::kTileColumns / kGroupColumns; ++group) {
       const float4 terms = *reinterpret_cast<const float4*>(
@@ -46,28 +49,34 @@ class Epilogue {
         pair[1] = fmaf(pair[1], row_scale * terms.z, terms.w);
       }
     }
+    if (Config::kIsSparse && parameters_.job.row_bias.data != nullptr) {
+      const float2 biases = of_own_rows(shared_.row_biases);
+#pragma unroll
+      for (int i = 0; i < Config::kTileColumns / 2; ++i)
+        totals[i] += i / 2 % 2 == 0 ? biases.x : biases.y;
+    }
   }
 
-  /// A float32 tile takes two rounds.
-  template <typename Out>
+  /// From `Column` on. A tile that is larger than the slices takes several rounds.
+  template <typename Out, int Column = 0>
   __device__ void hand_over(const Totals& totals) {
     constexpr int kSliceColumns = kSwizzleRowBytes / sizeof(Out);
     constexpr int kSlices = Config::kOutputSlices;
+    const auto values = [&](int slice) { return &totals[(Column + slice * kSliceColumns) / 2]; };
+    if (parameters_.transposes) {
 #pragma unroll
-    for (int column = 0; column < Config::kTileColumns; column += kSlices * kSliceColumns) {
-      if (column > 0) shared_.output_ring.wait_until_full(at_);
-      const auto values = [&](int slice) { return &totals[(column + slice * kSliceColumns) / 2]; };
-      if (parameters_.transposes) {
+      for (int i = 0; i < kSlices; ++i) stage_transposed<Out>(shared_.slices[i], values(i));
+    } else {
 #pragma unroll
-        for (int i = 0; i < kSlices; ++i) stage_transposed<Out>(shared_.slices[i], values(i));
-      } else {
-#pragma unroll
-        for (int i = 0; i < kSlices; ++i) {
-          stage<Out>(&shared_.slices[i][warp_row_ * kSwizzleRowBytes], values(i));
-        }
+      for (int i = 0; i < kSlices; ++i) {
+        stage<Out>(&shared_.slices[i][warp_row_ * kSwizzleRowBytes], values(i));
       }
-      shared_.output_ring.release(at_);
-      at_.advance();
+    }
+    shared_.output_ring.release(at_);
+    at_.advance();
+    if constexpr (Column + kSlices * kSliceColumns < Config::kTileColumns) {
+      shared_.output_ring.wait_until_full(at_);
+      hand_over<Out, Column + kSlices * kSliceColumns>(totals);
     }
   }
 

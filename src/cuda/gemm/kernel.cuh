@@ -34,6 +34,15 @@ __device__ void set_up(const Parameters& parameters, SharedMemory<Config>& share
     }
     if (parameters.stores_by_tma) ptx::prefetch(parameters.out_map);
   }
+  if constexpr (Config::kIsSparse) {
+    // Rows below the matrix get no metadata, and what stands in its place must be valid.
+    auto* const words = reinterpret_cast<std::uint32_t*>(shared.metadata);
+    for (std::uint32_t i = threadIdx.x; i < sizeof(shared.metadata) / sizeof(*words);
+         i += kThreads) {
+      words[i] = kEmptyMetadata * 0x01010101U;
+    }
+    ptx::fence_for_tma();
+  }
   __syncthreads();
   if (blocks > 1) ptx::sync_cluster();
 }
@@ -41,7 +50,11 @@ __device__ void set_up(const Parameters& parameters, SharedMemory<Config>& share
 template <typename Config>
 __device__ void produce(const Parameters& parameters, SharedMemory<Config>& shared, int role) {
   if (role == kOperandLoader) {
-    load_operands(parameters, shared);
+    if constexpr (Config::kIsSparse) {
+      load_sparse_operands(parameters, shared);
+    } else {
+      load_operands(parameters, shared);
+    }
   } else if (role == kScaleLoader) {
     if constexpr (Config::kHasStepScales) load_step_scales(parameters, shared);
   } else if (role == kCourier) {

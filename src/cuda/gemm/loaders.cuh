@@ -6,10 +6,11 @@
 
 namespace octavo::cuda::gemm {
 
+inline constexpr std::uint16_t kBothBlocks = 0b11;
+
 /// The blocks of a cluster need the same b, so each fetches its share for both.
 template <typename Config>
 __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>& shared) {
-  constexpr std::uint16_t kBothBlocks = 0b11;
   const bool shares_b = parameters.job.plan.cluster_size > 1;
   const int first_b_row = static_cast<int>(ptx::rank_in_cluster()) * (Config::kTileColumns / 2);
   typename decltype(shared.stage_ring)::Position at;
@@ -24,9 +25,61 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
       ptx::load_box(shared.a[at.slot], parameters.a_map, {k, tile.a_row, tile.a_batch}, full);
       if (shares_b) {
         ptx::multicast_box(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
-                           {k, tile.column + first_b_row, tile.b_batch}, full, kBothBlocks);
+                           {k, tile.column + first_b_row, tile.b_batch}, full,
+                           std::uint16_t{kBothBlocks});
       } else {
         ptx::load_box(shared.b[at.slot], parameters.b_map, {k, tile.column, tile.b_batch}, full);
+      }
+    }
+  });
+}
+
+/// The same in the stages of sparse_operand.cuh. Each block of a cluster fetches one box of b.
+template <typename Config>
+__device__ void load_sparse_operands(const Parameters& parameters, SharedMemory<Config>& shared) {
+  const GemmJob& job = parameters.job;
+  const bool shares_b = job.plan.cluster_size > 1;
+  const auto rank = static_cast<int>(ptx::rank_in_cluster());
+  typename decltype(shared.stage_ring)::Position at;
+  RingPosition<Config::kASlots> a_at;
+
+  for_each_tile(shared, [&](const Tile& tile) {
+    const std::int64_t row = tile.a_batch * job.a.shape.rows + tile.a_row;
+    const int metadata_bytes =
+        kStepMetadataBytes *
+        std::clamp(static_cast<int>(job.a.shape.rows) - tile.a_row, 0, int{kGemmTileRows});
+    for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, a_at.advance()) {
+      const int k = step * kSparseStepLength;
+#pragma unroll
+      for (int stage = 0; stage < Config::kPieces; ++stage, at.advance()) {
+        shared.stage_ring.wait_until_empty(at);
+        if (!ptx::elect_one()) continue;
+        ptx::Barrier& full = shared.stage_ring.full[at.slot];
+        const int a_bytes = parameters.a_box_rows * kGemmStepLength + metadata_bytes;
+        full.arrive_expecting(Config::kBBytes + (stage == 0 ? a_bytes : 0));
+        if (stage == 0) {
+          ptx::load_box(shared.a[a_at.slot], parameters.a_map, {k / 2, tile.a_row, tile.a_batch},
+                        full);
+          if (metadata_bytes > 0) {
+            ptx::load_bytes(shared.metadata[a_at.slot],
+                            job.metadata.at(row, std::int64_t{step} * kSparseStepLength),
+                            metadata_bytes, full);
+          }
+        }
+        const auto origin = [&](int box) {
+          const int along_k = Config::kStagesSplitK ? stage : box;
+          const int across = Config::kStagesSplitK ? box : stage;
+          return ptx::BoxOrigin{k + along_k * kSwizzleRowBytes,
+                                tile.column + across * kSwizzleRowBytes, tile.b_batch};
+        };
+        std::uint8_t* const boxes = shared.b[at.slot];
+        if (shares_b) {
+          ptx::multicast_box(boxes + rank * kSparseBoxBytes, parameters.b_map, origin(rank), full,
+                             std::uint16_t{kBothBlocks});
+        } else {
+          ptx::load_box(boxes, parameters.b_map, origin(0), full);
+          ptx::load_box(boxes + kSparseBoxBytes, parameters.b_map, origin(1), full);
+        }
       }
     }
   });
@@ -53,18 +106,22 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
   typename decltype(shared.scale_ring)::Position at;
 
   for_each_tile(shared, [&](const Tile& tile) {
+    const int first_step = tile.first_step * Config::kScalesPerStep;
+    // The second half of the last sparse step may lie past K, and then repeats the scale before.
+    auto later_scales = static_cast<int>(ceil_div(job.depth(), kGemmStepLength)) - first_step - 1;
     const float* row_scales[kRowsPerLane];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       row_scales[i] = scale_of(job.a_step_scale, job.a, tile.a_batch,
-                               tile.a_row + i * kWarpThreads + lane, tile.first_step);
+                               tile.a_row + i * kWarpThreads + lane, first_step);
     }
     const float* column_scale =
         scale_of(job.b_step_scale, job.b, tile.b_batch,
-                 tile.column + lane % kLanesPerWarp * Config::kScaleColumns, tile.first_step);
+                 tile.column + lane % kLanesPerWarp * Config::kScaleColumns, first_step);
 
 #pragma unroll 1
-    for (int left = tile.steps; left > 0; left -= kScaleSteps, at.advance()) {
+    for (int left = tile.steps * Config::kScalesPerStep; left > 0;
+         left -= kScaleSteps, at.advance()) {
       shared.scale_ring.wait_until_released(at);
 #pragma unroll 1
       for (int step = 0; step < min(left, int{kScaleSteps}); ++step) {
@@ -76,7 +133,8 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
           row_scales[i] += job.a_step_scale.strides.column;
         }
         ptx::copy_async(&scales[lane / kLanesPerWarp].columns[lane % kLanesPerWarp], column_scale);
-        column_scale += job.b_step_scale.strides.column;
+        if (!Config::kIsSparse || later_scales-- > 0)
+          column_scale += job.b_step_scale.strides.column;
       }
       shared.scale_ring.full[at.slot].arrive_after_copies();
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/scale_reader.cuh"
+#include "cuda/gemm/sparse_operand.cuh"
 
 namespace octavo::cuda::gemm {
 
@@ -14,6 +15,7 @@ class MainLoop {
       : shared_(shared),
         a_(&shared.a[0][consumer_warp / kWarpgroupWarps * ptx::kWgmmaRows * kGemmStepLength]),
         b_(shared.b[0]),
+        sparse_a_(shared, consumer_warp),
         cluster_size_(cluster_size) {
     if constexpr (Config::kHasStepScales) {
       for (ScalePosition at; at.lap_parity == 0; at.advance()) shared.scale_ring.release(at);
@@ -23,16 +25,15 @@ class MainLoop {
   __device__ void run(int steps, Totals& totals) {
 #pragma unroll
     for (float& total : totals) total = 0;
-    if constexpr (Config::kAccumulation == Accumulation::fast) {
-      sum_in_tensor_cores(steps, totals);
-    } else if constexpr (Config::kAccumulation == Accumulation::promoted) {
-      sum_with_promotion(steps, totals);
-    } else {
-      for (int left = steps; left > 0; left -= kScaleSteps, scales_at_.advance()) {
+    if constexpr (Config::kHasStepScales) {
+      constexpr int kSteps = kScaleSteps / Config::kScalesPerStep;
+      for (int left = steps; left > 0; left -= kSteps, scales_at_.advance()) {
         shared_.scale_ring.wait_until_full(scales_at_);
-        sum_with_promotion(min(left, int{kScaleSteps}), totals);
+        sum(min(left, kSteps), totals);
         shared_.scale_ring.release(scales_at_);
       }
+    } else {
+      sum(steps, totals);
     }
   }
 
@@ -40,6 +41,17 @@ class MainLoop {
   using Position = RingPosition<Config::kStages>;
   using ScalePosition = SharedMemory<Config>::ScaleRing::Position;
   static constexpr int kPieceSums = Config::kPieceColumns / 2;
+  static constexpr int kSparseParts = Config::kHasStepScales ? 2 : Config::kPieces;
+
+  __device__ void sum(int steps, Totals& totals) {
+    if constexpr (Config::kIsSparse) {
+      sum_sparse(steps, totals);
+    } else if constexpr (Config::kAccumulation == Accumulation::fast) {
+      sum_in_tensor_cores(steps, totals);
+    } else {
+      sum_with_promotion(steps, totals);
+    }
+  }
 
   /// Starts the current stage's product with the columns from `first_column` on.
   template <int Count>
@@ -113,18 +125,74 @@ class MainLoop {
         ptx::wgmma_wait<0>();
         ptx::pin(sums);
         if (is_last) release(used);
-#pragma unroll
-        for (int i = 0; i < kPieceSums; ++i) {
-          const int total = piece * kPieceSums + i;
-          totals[total] = fmaf(sums[i], scales.of(total), totals[total]);
-        }
+        promote(sums, scales, piece, totals);
       }
+    }
+  }
+
+  /// Even without promotion a warpgroup waits for its products, which read their metadata from
+  /// registers. The other one keeps the tensor cores busy.
+  __device__ void sum_sparse(int steps, Totals& totals) {
+    ScaleReader<Config> reader(shared_.step_scales[scales_at_.slot][0]);
+    bool has_landed = false;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      sum_sparse_part<0>(totals, reader, has_landed);
+      if constexpr (kSparseParts == 2) sum_sparse_part<1>(totals, reader, has_landed);
+    }
+  }
+
+  /// A part is a stage, or with step scales the half of one that has the same scales.
+  template <int Part>
+  __device__ void sum_sparse_part(Totals& totals, ScaleReader<Config>& reader, bool& has_landed) {
+    constexpr bool kHalvesK = Config::kStagesSplitK || Config::kHasStepScales;
+    constexpr int kProducts = SparseOperand<Config>::kProducts / (kHalvesK ? 2 : 1);
+    constexpr int kFirst = kHalvesK ? Part * kProducts : 0;
+    constexpr bool kStartsStage = Part == 0 || !Config::kHasStepScales;
+    constexpr bool kEndsStage = Part == 1 || !Config::kHasStepScales;
+    constexpr bool kPromotes = Config::kAccumulation != Accumulation::fast;
+
+    if (kStartsStage && !has_landed) shared_.stage_ring.wait_until_full(at_);
+    if constexpr (Part == 0) sparse_a_.read_metadata();
+    float sums[kPieceSums];
+    const ptx::MatrixDescriptor b = b_.moved(kSparseBoxBytes, kStartsStage ? 0 : 1);
+    if constexpr (kPromotes) {
+      sparse_a_.template start<kFirst, kFirst + kProducts>(sums, b, false);
+    } else {
+      sparse_a_.template start<kFirst, kFirst + kProducts>(totals, b, true);
+    }
+    Position used;
+    if constexpr (Part == kSparseParts - 1) sparse_a_.next_step();
+    if constexpr (kEndsStage) {
+      used = next_stage();
+      __syncwarp();
+      has_landed = shared_.stage_ring.is_full(at_);
+    }
+    const auto scales = reader.read();
+    ptx::wgmma_wait<0>();
+    if constexpr (kPromotes) {
+      ptx::pin(sums);
+    } else {
+      ptx::pin(totals);
+    }
+    if constexpr (kEndsStage) release(used);
+    if constexpr (kPromotes) promote(sums, scales, kHalvesK ? 0 : Part, totals);
+  }
+
+  __device__ static void promote(const float (&sums)[kPieceSums],
+                                 const typename ScaleReader<Config>::Scales& scales, int piece,
+                                 Totals& totals) {
+#pragma unroll
+    for (int i = 0; i < kPieceSums; ++i) {
+      const int total = piece * kPieceSums + i;
+      totals[total] = fmaf(sums[i], scales.of(total), totals[total]);
     }
   }
 
   SharedMemory<Config>& shared_;
   ptx::MatrixDescriptor a_;
   ptx::MatrixDescriptor b_;
+  SparseOperand<Config> sparse_a_;  ///< in place of `a_`
   int cluster_size_;
   Position at_;
   ScalePosition scales_at_;

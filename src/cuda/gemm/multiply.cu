@@ -1,21 +1,11 @@
 // The table of the GEMM's instances, and the launch of the one that a job asks for.
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/gemm/instance.cuh"
 #include "cuda/gemm/sum_splits.h"
 #include "cuda/jobs.h"
 #include "cuda/runtime/tensor_map.h"
 
 namespace octavo::cuda {
 namespace {
-
-struct Instance {
-  void (*kernel)(gemm::Parameters);
-  int shared_bytes;
-};
-
-template <typename Config>
-constexpr Instance instance_of() {
-  return {gemm::kernel<Config>, sizeof(gemm::SharedMemory<Config>)};
-}
 
 template <int TileColumns, typename A, typename B>
 Instance instance_for_accumulation(const GemmJob& job) {
@@ -35,6 +25,7 @@ Instance instance_for_formats(const GemmJob& job) {
 /// Four widths, three pairs of formats and three accumulations. The cluster's size and the
 /// output's type are run-time choices, because neither touches the inner loop's registers.
 Instance instance_for(const GemmJob& job) {
+  if (job.is_sparse()) return sparse_instance_for(job);
   if (job.plan.tile_columns == 256) return instance_for_formats<256>(job);
   if (job.plan.tile_columns == 192) return instance_for_formats<192>(job);
   if (job.plan.tile_columns == 128) return instance_for_formats<128>(job);
@@ -58,11 +49,13 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   if (job.bias.shape.batches == 1) parameters.job.bias.strides.batch = 0;
   // TMA is slow to fill rows with zeros. Left as they are, they give results that nobody stores.
   parameters.a_box_rows = static_cast<int>(std::min<std::int64_t>(job.a.shape.rows, kGemmTileRows));
-  parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr;
+  parameters.has_terms =
+      job.row_scale || job.column_scale || job.bias.data != nullptr || job.row_bias.data != nullptr;
   parameters.stores_by_tma = can_store_by_tma(out);
   if (job.a.shape.columns > 0) {
     parameters.a_map = make_tensor_map(job.a, parameters.a_box_rows);
-    parameters.b_map = make_tensor_map(job.b, job.plan.tile_columns / job.plan.cluster_size);
+    parameters.b_map = make_tensor_map(
+        job.b, job.is_sparse() ? kSwizzleRowBytes : job.plan.tile_columns / job.plan.cluster_size);
   }
   if (parameters.stores_by_tma) {
     parameters.out_map = make_tensor_map(

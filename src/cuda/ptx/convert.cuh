@@ -31,6 +31,13 @@ __device__ inline std::uint32_t join(std::uint16_t low, std::uint16_t high) {
   return word;
 }
 
+/// As `__byte_perm`, but without its masking: each nibble of `sources` must be below 8.
+__device__ inline std::uint32_t permute(std::uint32_t a, std::uint32_t b, std::uint32_t sources) {
+  std::uint32_t word = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(sources));
+  return word;
+}
+
 /// Two codes as two float16 values, which is exact.
 template <Fp8 T>
 __device__ inline std::uint32_t widen_pair(std::uint16_t codes) {

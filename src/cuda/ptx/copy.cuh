@@ -38,6 +38,13 @@ __device__ inline void multicast_box(void* to, const CUtensorMap& map, BoxOrigin
                                     coordinates, landed.handle(), ranks);
 }
 
+/// Contiguous bytes, in multiples of 16.
+__device__ inline void load_bytes(void* to, const void* from, std::uint32_t bytes,
+                                  Barrier& landed) {
+  ::cuda::ptx::cp_async_bulk(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, to, from, bytes,
+                             landed.handle());
+}
+
 /// Clipped at the tensor's edge.
 __device__ inline void store_box(const CUtensorMap& map, BoxOrigin at, const void* from) {
   const int coordinates[] = {at.column, at.row, at.batch};

@@ -14,6 +14,8 @@ namespace octavo::cuda::ptx {
 
 inline constexpr int kWgmmaRows = 64;
 inline constexpr int kWgmmaDepth = 32;
+/// A 2:4 sparse `a` has as many codes, for twice the depth.
+inline constexpr int kSparseWgmmaDepth = 2 * kWgmmaDepth;
 
 /// Rows of 128 bytes in shared memory, in the 128-byte swizzle, starting on a multiple of 1024.
 class MatrixDescriptor {
@@ -43,7 +45,7 @@ class MatrixDescriptor {
 template <int Count>
 __device__ inline void pin(float (&sums)[Count]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 /// Must stand between ordinary use of the registers and the first `wgmma` on them.
@@ -98,6 +100,18 @@ __device__ inline void wgmma_wait() {
   } else {                                         \
     OCTAVO_WGMMA(columns, count, "e4m3.e4m3");     \
   }
+#define OCTAVO_SPARSE_WGMMA(columns, count, metadata_name, b_type)                       \
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %2, 0;\n"                           \
+               "wgmma.mma_async.sp.sync.aligned.m64n" #columns "k64.f32.e4m3." b_type    \
+               " {" OCTAVO_NAMES_##count "}, %0, %1, " metadata_name ", 0, keep, 1, 1; }" \
+               : "+l"(a_bits), "+l"(b_bits), "+r"(keep), OCTAVO_SUMS_##count(0)          \
+               : "r"(metadata))
+#define OCTAVO_SPARSE_WGMMA_TYPES(columns, count, metadata_name)  \
+  if constexpr (std::is_same_v<B, E5M2>) {                        \
+    OCTAVO_SPARSE_WGMMA(columns, count, metadata_name, "e5m2");   \
+  } else {                                                        \
+    OCTAVO_SPARSE_WGMMA(columns, count, metadata_name, "e4m3");   \
+  }
 // clang-format on
 
 /// N is twice `Count`. Without `accumulate` the sums are overwritten, which saves zeroing them.
@@ -117,6 +131,22 @@ __device__ inline void wgmma(float (&sums)[Count], MatrixDescriptor a, MatrixDes
   } else {
     static_assert(Count == 128);
     OCTAVO_WGMMA_TYPES(256, 128)
+  }
+}
+
+/// The same with a sparse `a` in e4m3. Lane l gives the metadata of row l / 4 + 8 * (l % 2) of its
+/// warp, for the 32 columns from 32 * (l / 2 % 2) on.
+template <Fp8 B, int Count>
+__device__ inline void sparse_wgmma(float (&sums)[Count], MatrixDescriptor a, MatrixDescriptor b,
+                                    std::uint32_t metadata, bool accumulate) {
+  std::uint64_t a_bits = a.bits();
+  std::uint64_t b_bits = b.bits();
+  std::uint32_t keep = accumulate ? 1 : 0;
+  if constexpr (Count == 64) {
+    OCTAVO_SPARSE_WGMMA_TYPES(128, 64, "%67")
+  } else {
+    static_assert(Count == 128);
+    OCTAVO_SPARSE_WGMMA_TYPES(256, 128, "%131")
   }
 }
 

@@ -2,6 +2,7 @@
 // registers.
 #include "cuda/jobs.h"
 #include "cuda/quantize/counter_reset.cuh"
+#include "cuda/quantize/pruning_tally.cuh"
 #include "cuda/quantize/regular_row.cuh"
 #include "cuda/quantize/row_reduction.cuh"
 
@@ -57,6 +58,24 @@ struct Gated {
           [&](int i) { return activate<Kind>(gate[chunk][i]).value * up[chunk][i] * weight; });
     }
     return gate;
+  }
+};
+
+template <typename In>
+struct Gated<In, Activation::relu2> {
+  using Source = GatedProduct;
+
+  __device__ static auto compute(const GatedProduct& product, const Row<In>& row) {
+    auto x = row.template load<In>(product.gate);
+    PruningTally tally;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks<In>; ++chunk) {
+      tally.add(x[chunk]);
+      x[chunk] =
+          Chunk<In>::from([&](int i) { return activate<Activation::relu2>(x[chunk][i]).value; });
+    }
+    tally.deliver(product.counts, row.index());
+    return x;
   }
 };
 

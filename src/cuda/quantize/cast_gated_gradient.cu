@@ -70,11 +70,26 @@ __device__ void differentiate(Patch<In>& x, SharedMemory<In>& shared) {
   }
 }
 
+/// The same without an up projection.
+template <typename In, Activation Kind>
+__device__ void differentiate_ungated(Patch<In>& x, SharedMemory<In>& shared) {
+#pragma unroll
+  for (int row = 0; row < kChunkLength; ++row) {
+    const Chunk<In> gradient = shared.parked[1].get(row);
+    const auto activated = [&](int i) { return activate<Kind>(x.rows[row][i]); };
+    shared.parked[0].put(row, Chunk<In>::from([&](int i) {
+                           return activated(i).slope == 0 ? 0 : gradient[i] * activated(i).slope;
+                         }));
+    x.rows[row] = Chunk<In>::from([&](int i) { return activated(i).value; });
+  }
+}
+
 template <typename In, Activation Kind, bool Grouped>
 __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
     cast_gated_gradient_kernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ __align__(16) std::uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<In>*>(shared_bytes);
+  constexpr bool kHasUp = is_gated(Kind);
   const Shape shape = parameters.walk.shape();
 
   wait_for_earlier_kernels();
@@ -83,10 +98,10 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
   reset_counters(parameters.reset);
   if (Grouped && !tile.exists()) return;
   Patch<In> x = Patch<In>::template load<true>(tile.clip(parameters.gate), tile.read);
-  shared.parked[0].start_loading(tile.clip(parameters.up).view, tile.read);
+  if (kHasUp) shared.parked[0].start_loading(tile.clip(parameters.up).view, tile.read);
   shared.parked[1].start_loading(tile.clip(parameters.gradient).view, tile.read);
   Patch<In>::prefetch(later.clip(parameters.gate), later.read);
-  Patch<In>::prefetch(later.clip(parameters.up), later.read);
+  if (kHasUp) Patch<In>::prefetch(later.clip(parameters.up), later.read);
   Patch<In>::prefetch(later.clip(parameters.gradient), later.read);
 
   const int line = static_cast<int>(threadIdx.x);
@@ -99,7 +114,11 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
     __syncthreads();
   }
   ptx::wait_for_own_copies();
-  differentiate<In, Kind, Grouped>(x, shared);
+  if constexpr (kHasUp) {
+    differentiate<In, Kind, Grouped>(x, shared);
+  } else {
+    differentiate_ungated<In, Kind>(x, shared);
+  }
   if constexpr (Grouped) {
     __syncthreads();
     if (choice >= 0) {
@@ -113,7 +132,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
     const Result& result = parameters.results[turn];
     if (!Grouped && result.values.data != nullptr) x.store(result.values, tile.read);
     result.forms.make<E4M3>(x, shape, tile, shared.cast);
-    if (turn == kResults - 1) return;
+    if (turn == (kHasUp ? kResults - 1 : kResults - 2)) return;
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row) x.rows[row] = shared.parked[turn].get(row);
     __syncthreads();
@@ -135,7 +154,7 @@ void cast_gated_gradient(const GatedGradientJob& job, cudaStream_t stream) {
       job.choice_of_row};
   visit_float(job.gradient.dtype, [&]<typename In>(In) {
     visit_activation(job.source.activation, [&]<Activation Kind>() {
-      launch(job.groups ? cast_gated_gradient_kernel<In, Kind, true>
+      launch(job.groups ? cast_gated_gradient_kernel<In, Kind, is_gated(Kind)>
                         : cast_gated_gradient_kernel<In, Kind, false>,
              {.blocks = parameters.walk.order().tiles(),
               .threads = kTileThreads,

@@ -81,7 +81,7 @@ struct Patch {
       if (row >= rows || columns <= 0) break;
       patch.rows[row] = Regular || (tiled.is_aligned && columns >= kChunkLength)
                             ? Chunk<T>::load_aligned(from)
-                            : load_awkward(from, view.strides.column, columns, has_neighbours);
+                            : load_awkward<T>(from, view.strides.column, columns, has_neighbours);
     }
     return patch;
   }
@@ -159,32 +159,6 @@ struct Patch {
       }
     }
     return turned;
-  }
-
- private:
-  /// Inlined eight times, this rare path would take registers from the common one.
-  __device__ __noinline__ static Chunk<T> load_awkward(const void* first_element,
-                                                       std::int64_t stride, int count,
-                                                       bool has_neighbours) {
-    // Given a pointer to codes, nvcc 13.0 emits a broken call for this.
-    __builtin_assume(__isGlobal(first_element));
-    const auto* const from = static_cast<const T*>(first_element);
-    if (stride == 1 && has_neighbours) {
-      const int bytes =
-          static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % Chunk<T>::kAlignment);
-      const T* const aligned = from - bytes / int{sizeof(T)};
-      const Chunk<T> next = Chunk<T>::load_aligned(aligned + kChunkLength);
-      return Chunk<T>::load_aligned(aligned).shifted(next.head(), bytes);
-    }
-    // A word at a time, for want of registers.
-    Chunk<T> chunk;
-#pragma unroll 1
-    for (int first = 0; first < kChunkLength; first += Chunk<T>::kPerWord) {
-      chunk.push_back(Chunk<T>::gather(from + first * stride, stride,
-                                       min(count - first, int{Chunk<T>::kPerWord}))
-                          .words[0]);
-    }
-    return chunk;
   }
 };
 

@@ -1,0 +1,45 @@
+// The 2:4 choice on words, so that groups of 16-bit values are ranked two at a time.
+#pragma once
+
+#include <limits>
+
+#include "cuda/ptx/packed.cuh"
+#include "numerics/sparsity.h"
+
+namespace octavo::cuda {
+
+/// Word i has place i of one group, or of two.
+template <typename T>
+struct Places {
+  using Math = ptx::Packed<T>;
+
+  std::uint32_t words[kSparseGroup];
+
+  /// By `sparse_key`, if there is no minus infinity. `key_bits` keeps or clears the signs.
+  __device__ SparseChoice choose(std::uint32_t key_bits) const {
+    const std::uint32_t infinity = Math::all(std::numeric_limits<float>::infinity());
+    std::uint32_t keys[kSparseGroup];
+#pragma unroll
+    for (int i = 0; i < kSparseGroup; ++i) keys[i] = Math::smaller(words[i] & key_bits, infinity);
+    return SparseChoice::of([&](int i, int j) { return Math::at_least(keys[i], keys[j]); });
+  }
+
+  __device__ std::uint32_t first(SparseChoice choice) const {
+    return choice.first(words[0], words[1], words[2]);
+  }
+  __device__ std::uint32_t second(SparseChoice choice) const {
+    return choice.second(words[1], words[2], words[3]);
+  }
+};
+
+/// The two places that a group's nibble names.
+struct KeptPlaces {
+  std::uint32_t first;
+  std::uint32_t second;
+
+  __device__ static KeptPlaces of(std::uint32_t nibbles, int group) {
+    return {nibbles >> (4 * group) & 3, nibbles >> (4 * group + 2) & 3};
+  }
+};
+
+}  // namespace octavo::cuda

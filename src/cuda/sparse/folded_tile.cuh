@@ -1,0 +1,74 @@
+// A tile of a FoldedSparse matrix, with its tokens in their TokenOrder, as patches of bfloat16.
+#pragma once
+
+#include "cuda/quantize/tile_lines.cuh"
+#include "cuda/sparse/choice.cuh"
+#include "plan/sparse_jobs.h"
+
+namespace octavo::cuda {
+
+struct FoldedTiles {
+  FoldedSparse source;
+  TokenOrder tokens;
+  CastOrder order;
+
+  explicit FoldedTiles(const FoldedSparse& folded)
+      : source(folded),
+        tokens(folded.x.shape.rows),
+        order({1, tokens.places(), folded.x.shape.columns}) {}
+
+  Grid grid() const { return {.blocks = order.tiles(), .threads = kTileThreads}; }
+};
+
+class FoldedPatchLoader {
+ public:
+  /// Starts the loads. The first 128 threads also put the tile's factors into `factors`.
+  __device__ FoldedPatchLoader(const FoldedTiles& tiles, Element tile, TileLines& factors) {
+    const SparseMatrix& x = tiles.source.x;
+    const Element at = PatchIndex::own().origin(tile);
+    const E4M3* const codes = x.codes.at<E4M3>(0, 0, 0) + at.column / 2;
+    const std::uint8_t* const metadata = x.metadata.at(0, at.column);
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row) {
+      const std::int64_t token = tiles.tokens.token_at(at.row + row);
+      codes_[row] = 0;
+      nibbles_[row] = kEmptyMetadata;
+      if (token < 0 || at.column >= x.shape.columns) continue;
+      codes_[row] = *reinterpret_cast<const std::uint32_t*>(codes + token * x.codes.strides.row);
+      nibbles_[row] = metadata[token * kStepMetadataBytes];
+    }
+    if (threadIdx.x >= kTileLength) return;
+    const std::int64_t token = tiles.tokens.token_at(tile.row + threadIdx.x);
+    factors[static_cast<int>(threadIdx.x)] =
+        token < 0 ? 0 : *x.scales.at(0, token, 0) * *tiles.source.fold.at(0, token, 0);
+  }
+
+  /// After a barrier.
+  __device__ Patch<BFloat16> expand(const TileLines& shared_factors) const {
+    const PatchLines factors = shared_factors.patches[PatchIndex::own().down];
+    Patch<BFloat16> patch;
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row) {
+      const Chunk<E4M3> codes{{codes_[row]}};
+      const std::uint32_t dropped = ptx::Packed<BFloat16>::all(0 * factors[row]);
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        const std::uint32_t kept = ptx::pack_pair<BFloat16>(codes[2 * group] * factors[row],
+                                                            codes[2 * group + 1] * factors[row]);
+        // A byte for each place, which names the two bytes that it takes: 0x54 those of `dropped`,
+        // 0x10 those of the first kept value, and 0x32 those of the second.
+        const auto [first, second] = KeptPlaces::of(nibbles_[row], group);
+        const std::uint32_t sources = 0x54545454 ^ 0x44U << 8 * first ^ 0x66U << 8 * second;
+        patch.rows[row].words[2 * group] = ptx::permute(kept, dropped, sources);
+        patch.rows[row].words[2 * group + 1] = ptx::permute(kept, dropped, sources >> 16);
+      }
+    }
+    return patch;
+  }
+
+ private:
+  std::uint32_t codes_[kChunkLength];
+  std::uint32_t nibbles_[kChunkLength];
+};
+
+}  // namespace octavo::cuda

@@ -1,0 +1,132 @@
+// Activates, ranks and casts rows in one read.
+#include "cuda/jobs.h"
+#include "cuda/quantize/pruning_tally.cuh"
+#include "cuda/sparse/choice.cuh"
+#include "cuda/sparse/kept_rows.cuh"
+
+namespace octavo::cuda {
+namespace {
+
+template <typename In, bool Squares>
+struct Pruned {
+  using Job = SparsifyJob;
+  using Held = In;
+  using Math = ptx::Packed<In>;
+
+  __device__ static float finish(float value) {
+    return Squares ? infinity_to_nan(value * value) : value;
+  }
+
+  template <int Count>
+  __device__ static void keep(const Job& job, const RowPieces& pieces, bool is_aligned,
+                              Chunk<In> (&kept)[Count]) {
+    PruningTally tally;
+    const auto keep_piece = [&](int piece, const Chunk<In>& left, const Chunk<In>& right) {
+      Chunk<In> values;
+      const std::uint32_t nibbles = prune(left, job.keep, values.words) |
+                                    prune(right, job.keep, values.words + Chunk<In>::kWords / 2)
+                                        << 8;
+      if (pieces.has_metadata(piece)) {
+        *pieces.in_metadata(job.metadata, piece) = static_cast<std::uint16_t>(nibbles);
+      }
+      if constexpr (Squares) {
+        tally.add(left);
+        tally.add(right);
+      }
+      return values;
+    };
+
+    // Pieces that are whole, or wholly outside.
+    if (is_aligned && job.rows.x.shape.columns % kPieceLength == 0) {
+      Chunk<In> chunks[Count][2];
+#pragma unroll
+      for (int piece = 0; piece < Count; ++piece) {
+        if (pieces.remaining(piece) <= 0) continue;
+        const In* const from = pieces.in_rows<In>(job.rows.x, piece);
+        chunks[piece][0] = Chunk<In>::load_aligned(from);
+        chunks[piece][1] = Chunk<In>::load_aligned(from + kChunkLength);
+      }
+#pragma unroll
+      for (int piece = 0; piece < Count; ++piece) {
+        kept[piece] = keep_piece(piece, chunks[piece][0], chunks[piece][1]);
+      }
+    } else {
+#pragma unroll 1
+      for (int piece = 0; piece < Count; ++piece) {
+        Chunk<In> values =
+            keep_piece(piece, load_any(job, pieces, piece, 0), load_any(job, pieces, piece, 1));
+        const int inside = max(pieces.remaining(piece), 0);
+        values.keep_first(inside / kSparseGroup * kSparseKept +
+                          min(inside % kSparseGroup, int{kSparseKept}));
+#pragma unroll
+        for (int i = 0; i < Count; ++i) kept[i] = i + 1 < Count ? kept[i + 1] : values;
+      }
+    }
+    if (Squares && !job.rows.only_measures) tally.deliver(job.counts, pieces.stacked_row());
+  }
+
+ private:
+  /// Leaves the four kept values in `kept`, and returns the chunk's byte of metadata.
+  __device__ static std::uint32_t prune(Chunk<In> chunk, Keep keep, std::uint32_t* kept) {
+    const std::uint32_t key_bits = Squares || keep == Keep::value ? ~0U : Math::kMagnitudes;
+#pragma unroll
+    for (std::uint32_t& word : chunk.words) {
+      word = Squares ? Math::rectified(word) : Math::infinities_to_nan(word);
+    }
+    const std::uint32_t* const words = chunk.words;
+    if constexpr (Math::kIsPair) {
+      constexpr std::uint32_t kLows = 0x5410;
+      constexpr std::uint32_t kHighs = 0x7632;
+      const Places<In> both{
+          {__byte_perm(words[0], words[2], kLows), __byte_perm(words[0], words[2], kHighs),
+           __byte_perm(words[1], words[3], kLows), __byte_perm(words[1], words[3], kHighs)}};
+      const SparseChoice choice = both.choose(key_bits);
+      kept[0] = __byte_perm(both.first(choice), both.second(choice), kLows);
+      kept[1] = __byte_perm(both.first(choice), both.second(choice), kHighs);
+      const std::uint32_t nibbles = choice.nibble(0x00100001);
+      return (nibbles | nibbles >> 16) & 0xFF;
+    } else {
+      std::uint32_t nibbles = 0;
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        const std::uint32_t* const own = words + group * kSparseGroup;
+        const Places<In> places{{own[0], own[1], own[2], own[3]}};
+        const SparseChoice choice = places.choose(key_bits);
+        kept[2 * group] = places.first(choice);
+        kept[2 * group + 1] = places.second(choice);
+        nibbles |= choice.nibble(1U << 4 * group);
+      }
+      return nibbles;
+    }
+  }
+
+  /// Places past the row's end get a value that beats none.
+  __device__ static Chunk<In> load_any(const Job& job, const RowPieces& pieces, int piece,
+                                       int half) {
+    const View& x = job.rows.x;
+    const int count = pieces.remaining(piece) - half * kChunkLength;
+    Chunk<In> chunk;
+    if (count > 0) {
+      chunk = load_awkward<In>(x.at<In>(pieces.share().batch, pieces.share().row,
+                                        pieces.column(piece) + half * kChunkLength),
+                               x.strides.column, count,
+                               count >= 2 * kChunkLength && pieces.column(piece) + half > 0);
+    }
+    if (job.keep == Keep::magnitude || count >= kChunkLength) return chunk;
+    return Chunk<In>::from([&](int i) { return i < count ? chunk[i] : -kLargest<In>; });
+  }
+};
+
+}  // namespace
+
+void sparsify(const SparsifyJob& job, cudaStream_t stream) {
+  visit_float(job.rows.x.dtype, [&]<typename In>(In) {
+    if (job.activation == SparseActivation::relu2) {
+      cast_kept_rows<In, Pruned<In, true>>(job, stream);
+    } else {
+      cast_kept_rows<In, Pruned<In, false>>(job, stream);
+    }
+  });
+}
+
+}  // namespace octavo::cuda
