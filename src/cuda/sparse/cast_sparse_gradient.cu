@@ -33,7 +33,7 @@ struct Differentiated {
   __device__ static float finish(float value) { return value; }
 
   template <int Count>
-  __device__ static void keep(const Job& job, const RowPieces& pieces, bool,
+  __device__ static void keep(const Job& job, const RowPieces& pieces,
                               Chunk<float> (&kept)[Count]) {
     const SparseMatrix& activation = job.activation;
     const RowShare& share = pieces.share();

@@ -60,7 +60,7 @@ class RowPieces {
 template <typename Source, int Count>
 __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
     cast_kept_rows_kernel(const __grid_constant__ typename Source::Job job,
-                          const __grid_constant__ RowLaunch launch, const bool is_aligned) {
+                          const __grid_constant__ RowLaunch launch) {
   __shared__ RowReduction<Largest> row_amax;
   const RowCastJob& rows = job.rows;
   const RowShare share = launch.own(rows, Count);
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
 
   wait_for_earlier_kernels();
   Chunk<typename Source::Held> kept[Count];
-  Source::keep(job, pieces, is_aligned, kept);
+  Source::keep(job, pieces, kept);
   reset_counters(rows.reset);
 
   const auto largest = [&] {
@@ -97,7 +97,7 @@ void cast_kept_rows(const typename Source::Job& job, cudaStream_t stream) {
   const RowLaunch rows(job.rows);
   launch(job.rows.plan.chunks_per_thread == 2 * kMost ? cast_kept_rows_kernel<Source, kMost>
                                                       : cast_kept_rows_kernel<Source, kMost / 2>,
-         rows.grid(), stream, job, rows, has_aligned_rows(job.rows.x));
+         rows.grid(), stream, job, rows);
 }
 
 }  // namespace octavo::cuda

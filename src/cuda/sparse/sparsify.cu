@@ -7,7 +7,8 @@
 namespace octavo::cuda {
 namespace {
 
-template <typename In, bool Squares>
+/// `Regular` rows are aligned, and made of whole pieces.
+template <typename In, bool Squares, bool Regular>
 struct Pruned {
   using Job = SparsifyJob;
   using Held = In;
@@ -18,8 +19,7 @@ struct Pruned {
   }
 
   template <int Count>
-  __device__ static void keep(const Job& job, const RowPieces& pieces, bool is_aligned,
-                              Chunk<In> (&kept)[Count]) {
+  __device__ static void keep(const Job& job, const RowPieces& pieces, Chunk<In> (&kept)[Count]) {
     PruningTally tally;
     const auto keep_piece = [&](int piece, const Chunk<In>& left, const Chunk<In>& right) {
       Chunk<In> values;
@@ -36,8 +36,7 @@ struct Pruned {
       return values;
     };
 
-    // Pieces that are whole, or wholly outside.
-    if (is_aligned && job.rows.x.shape.columns % kPieceLength == 0) {
+    if constexpr (Regular) {
       Chunk<In> chunks[Count][2];
 #pragma unroll
       for (int piece = 0; piece < Count; ++piece) {
@@ -117,16 +116,23 @@ struct Pruned {
   }
 };
 
+template <bool Squares, bool Regular>
+void launch_rows(const SparsifyJob& job, cudaStream_t stream) {
+  visit_float(job.rows.x.dtype, [&]<typename In>(In) {
+    cast_kept_rows<In, Pruned<In, Squares, Regular>>(job, stream);
+  });
+}
+
 }  // namespace
 
 void sparsify(const SparsifyJob& job, cudaStream_t stream) {
-  visit_float(job.rows.x.dtype, [&]<typename In>(In) {
-    if (job.activation == SparseActivation::relu2) {
-      cast_kept_rows<In, Pruned<In, true>>(job, stream);
-    } else {
-      cast_kept_rows<In, Pruned<In, false>>(job, stream);
-    }
-  });
+  const View& x = job.rows.x;
+  const bool regular = has_aligned_rows(x) && x.shape.columns % kPieceLength == 0;
+  if (job.activation == SparseActivation::relu2) {
+    (regular ? launch_rows<true, true> : launch_rows<true, false>)(job, stream);
+  } else {
+    (regular ? launch_rows<false, true> : launch_rows<false, false>)(job, stream);
+  }
 }
 
 }  // namespace octavo::cuda
