@@ -54,21 +54,23 @@ struct SparseMatrix {
 /// each group of four a token from each quarter of the batch.
 class TokenOrder {
  public:
+  /// Of fewer than 2^31 tokens, as any product has.
   constexpr explicit TokenOrder(std::int64_t tokens)
-      : tokens_(tokens), quarter_(ceil_div(tokens, kSparseGroup)) {}
+      : tokens_(static_cast<std::uint32_t>(tokens)), quarter_(ceil_div(tokens_, kSparseGroup)) {}
 
   /// Whole steps, so some places stay empty.
   constexpr std::int64_t places() const { return round_up(tokens_, kSparseStepLength); }
 
   /// Negative for an empty place.
-  constexpr std::int64_t token_at(std::int64_t place) const {
-    const std::int64_t token = place % kSparseGroup * quarter_ + place / kSparseGroup;
-    return place / kSparseGroup < quarter_ && token < tokens_ ? token : -1;
+  constexpr int token_at(std::int64_t place) const {
+    const std::uint32_t group = static_cast<std::uint32_t>(place) / kSparseGroup;
+    const std::uint32_t token = static_cast<std::uint32_t>(place) % kSparseGroup * quarter_ + group;
+    return group < quarter_ && token < tokens_ ? static_cast<int>(token) : -1;
   }
 
  private:
-  std::int64_t tokens_;
-  std::int64_t quarter_;
+  std::uint32_t tokens_;
+  std::uint32_t quarter_;
 };
 
 }  // namespace octavo

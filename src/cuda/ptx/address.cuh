@@ -18,6 +18,13 @@ __device__ inline std::uint32_t peer_address(const void* pointer, std::uint32_t 
   return address;
 }
 
+/// Keeps the compiler from working a pointer to global memory out again at each use.
+template <typename T>
+__device__ inline void settle_global(T*& pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
+
 __device__ inline void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }

@@ -30,7 +30,7 @@ struct Differentiated {
   using Job = SparseGradientJob;
   using Held = float;
 
-  __device__ static float finish(float value) { return value; }
+  __device__ static float finish(float value) { return infinity_to_nan(value); }
 
   template <int Count>
   __device__ static void keep(const Job& job, const RowPieces& pieces,

@@ -26,16 +26,20 @@ class FoldedPatchLoader {
   __device__ FoldedPatchLoader(const FoldedTiles& tiles, Element tile, TileLines& factors) {
     const SparseMatrix& x = tiles.source.x;
     const Element at = PatchIndex::own().origin(tile);
-    const E4M3* const codes = x.codes.at<E4M3>(0, 0, 0) + at.column / 2;
-    const std::uint8_t* const metadata = x.metadata.at(0, at.column);
+    const std::uint8_t* codes = x.codes.at<std::uint8_t>(0, 0, 0) + at.column / 2;
+    const std::uint8_t* metadata = x.metadata.at(0, at.column);
+    const bool has_columns = at.column < x.shape.columns;
+    // Addresses in 64 bits would be a third of these kernels' instructions.
+    const auto stride = static_cast<std::uint32_t>(x.codes.strides.row);
+    ptx::settle_global(codes);
+    ptx::settle_global(metadata);
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row) {
-      const std::int64_t token = tiles.tokens.token_at(at.row + row);
-      codes_[row] = 0;
-      nibbles_[row] = kEmptyMetadata;
-      if (token < 0 || at.column >= x.shape.columns) continue;
-      codes_[row] = *reinterpret_cast<const std::uint32_t*>(codes + token * x.codes.strides.row);
-      nibbles_[row] = metadata[token * kStepMetadataBytes];
+      const int token = tiles.tokens.token_at(at.row + row);
+      const bool exists = token >= 0 && has_columns;
+      const std::uint64_t index = static_cast<std::uint32_t>(token);
+      codes_[row] = exists ? *reinterpret_cast<const std::uint32_t*>(codes + index * stride) : 0;
+      nibbles_[row] = exists ? metadata[index * kStepMetadataBytes] : kEmptyMetadata;
     }
     if (threadIdx.x >= kTileLength) return;
     const std::int64_t token = tiles.tokens.token_at(tile.row + threadIdx.x);

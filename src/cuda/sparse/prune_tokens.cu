@@ -126,8 +126,11 @@ __global__ void __launch_bounds__(kTileThreads, 3)
 
   const std::int64_t place = PatchIndex::own().origin(tile).row;
   const View& rest = job.remainder.codes;
-  E4M3* const rest_codes = rest.at<E4M3>(0, 0, 0) + place / 2;
-  std::uint8_t* const rest_metadata = job.remainder.metadata.at(0, place);
+  std::uint8_t* rest_codes = rest.at<std::uint8_t>(0, 0, 0) + place / 2;
+  std::uint8_t* rest_metadata = job.remainder.metadata.at(0, place);
+  const auto rest_stride = static_cast<std::uint32_t>(rest.strides.row);
+  ptx::settle_global(rest_codes);
+  ptx::settle_global(rest_metadata);
   PrunedColumn columns[kChunkLength];
 #pragma unroll
   for (int word = 0; word < Chunk<BFloat16>::kWords; ++word) {
@@ -138,10 +141,10 @@ __global__ void __launch_bounds__(kTileThreads, 3)
       const float multiplier = terms.multipliers[line];
       columns[2 * word + lane] = pair.column<false>(lane, multiplier);
       // Few features have a remainder, so it isn't worth staging.
-      const std::int64_t row = terms.remainder_rows[line];
-      if (row < 0) continue;
+      if (terms.remainder_rows[line] < 0) continue;
+      const std::uint64_t row = static_cast<std::uint32_t>(terms.remainder_rows[line]);
       const PrunedColumn dropped = pair.column<true>(lane, multiplier);
-      *reinterpret_cast<std::uint32_t*>(rest_codes + row * rest.strides.row) = dropped.codes;
+      *reinterpret_cast<std::uint32_t*>(rest_codes + row * rest_stride) = dropped.codes;
       rest_metadata[row * kStepMetadataBytes] = dropped.nibbles;
     }
   }

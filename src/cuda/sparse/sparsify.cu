@@ -26,7 +26,7 @@ struct Pruned {
       const std::uint32_t nibbles = prune(left, job.keep, values.words) |
                                     prune(right, job.keep, values.words + Chunk<In>::kWords / 2)
                                         << 8;
-      if (pieces.has_metadata(piece)) {
+      if (pieces.has_metadata(piece) && !job.rows.only_measures) {
         *pieces.in_metadata(job.metadata, piece) = static_cast<std::uint16_t>(nibbles);
       }
       if constexpr (Squares) {
