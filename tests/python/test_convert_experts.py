@@ -403,3 +403,10 @@ def test_other_experts_are_left_alone_with_a_reason(change, reason):
 def test_experts_of_another_registry_are_left_alone(moe):
     experts = made_up_experts(moe, experts_interface=moe.ExpertsInterface())
     assert octavo.advise(experts)[0].reason == "with a forward of its own"
+
+
+def test_the_warning_counts_experts_apart_from_linear_layers():
+    model = torch.nn.ModuleList([torch.nn.Linear(16, 16), octavo.nn.GroupedLinear(2, 16, 16)])
+    octavo.revert(model)
+    with pytest.warns(UserWarning, match=r"linear layers: 1 .*\. Of its stacks of experts: 1 too"):
+        octavo.convert(model)

@@ -1,17 +1,29 @@
 """Switches a model's layers to FP8 and back, in place."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import SupportsIndex, TypeVar
 
 import torch
 
 from octavo._convert import classes, dispatched, fusion, shortcuts, stacks
 from octavo._convert.arguments import check_filter, check_model, token_count
-from octavo._convert.decisions import Filter, decide
+from octavo._convert.decisions import Decision, Filter, decide
 from octavo._recipe import check_recipe
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def _why(decisions: list[Decision]) -> str:
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for decision in decisions:
+        kind = "linear layers" if decision.plan.stack is None else "stacks of experts"
+        kinds[kind][decision.reason] += 1
+    sentences = []
+    for kind, reasons in kinds.items():
+        counts = "; ".join(f"{count} {reason}" for reason, count in reasons.items())
+        sentences.append(f"Of its {kind}: {counts}.")
+    return " ".join(sentences) or "It has no linear layers."
 
 
 def convert(
@@ -31,7 +43,7 @@ def convert(
     Args:
         model: A module, which may be a bare layer, on any device.
         recipe: "rowwise", "tensorwise" or "blockwise". Experts take "rowwise" for "tensorwise",
-            and the layers of an `nn.SparseMLP` always do.
+            and an `nn.SparseMLP` takes it for any recipe.
         filter: Called with a layer and its full name. Only those it accepts are considered.
         tokens: The rows that a layer gets in one call, before any routing, for the cost model.
         fuse: Fuses layers with the norms and activations around them, in the families of models
@@ -56,10 +68,7 @@ def convert(
             stacks.set_fused(layer, fuse)
     shortcuts.update(model)
     if not any(decision.convert for decision in decisions):
-        reasons = Counter(decision.reason for decision in decisions)
-        why = "; ".join(f"{count} {reason}" for reason, count in reasons.items())
-        why = f"Of its linear layers: {why}." if why else "It has no linear layers."
-        warnings.warn(f"octavo.convert left the model as it is. {why}", stacklevel=2)
+        warnings.warn(f"octavo.convert left the model as it is. {_why(decisions)}", stacklevel=2)
     return model
 
 

@@ -10,12 +10,9 @@ from torch import Tensor
 from octavo import Quantized, _core, _host, quantize
 from octavo._bench.groups import check_groups, equal_sizes, offsets_of
 from octavo._bench.suite import Case, Contender, Series, Shape, Trial
+from octavo._bench.suites.gemm import FAST_FLOOR_DB, FLOOR_DB
 from octavo._bench.suites.grouped_layer import AXES, CPU_SHAPES, GPU_SHAPES
 from octavo._bench.timers import Call, GraphReplay, Outputs, input_sets
-
-# Against the operands as they are stored, so only the sum and the bf16 result are rounded.
-_FLOOR_DB = 40
-_FAST_FLOOR_DB = 30
 
 
 def _octavo_call(x: Quantized, weight: Quantized, offsets: Tensor) -> Call:
@@ -63,10 +60,10 @@ def _trial(
 
 
 def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
-    fast = partial(_trial, partial(_torch_call, fast=True), _FAST_FLOOR_DB, shape, device)
+    fast = partial(_trial, partial(_torch_call, fast=True), FAST_FLOOR_DB, shape, device)
     contenders = [
-        Contender("octavo row", partial(_trial, _octavo_call, _FLOOR_DB, shape, device)),
-        Contender("torch row", partial(_trial, _torch_call, _FLOOR_DB, shape, device), peer=True),
+        Contender("octavo row", partial(_trial, _octavo_call, FLOOR_DB, shape, device)),
+        Contender("torch row", partial(_trial, _torch_call, FLOOR_DB, shape, device), peer=True),
         Contender("torch row fast", fast, peer=True),
     ]
     yield Case(shape, 2 * math.prod(shape[1:]), contenders)
