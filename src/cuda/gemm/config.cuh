@@ -58,7 +58,7 @@ struct Config {
   /// widest sparse one needs half of that for its stages.
   static constexpr int kOutputSlices = Sparse ? 2 : TileColumns * 2 / kSwizzleRowBytes;
   static constexpr int kSliceBytes = kGemmTileRows * kSwizzleRowBytes;
-  /// As many as fit beside that and the scales. For the sparse ones, see sparse_operand.cuh.
+  /// As many as fit beside that and the scales. For the sparse ones, see sparse_sum.cuh.
   static constexpr int kStages =
       Sparse ? 2 + TileColumns / 128
              : (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) /
@@ -75,6 +75,7 @@ struct Config {
 
   /// A consumer thread's share of the tile, in the layout of `wgmma`.
   using Totals = float[TileColumns / 2];
+  using PieceSums = float[kPieceColumns / 2];
 };
 
 struct Parameters {

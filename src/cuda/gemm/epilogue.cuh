@@ -17,6 +17,9 @@ class Epilogue {
 
   /// Each branch has its own copy of `hand_over`. A shared one would cost a move for each total.
   __device__ void run(Totals& totals) {
+    if constexpr (Config::kIsSparse && Config::kAccumulation != Accumulation::fast) {
+      steer_register_banks(totals);
+    }
     shared_.output_ring.wait_until_full(at_);
     if (parameters_.has_terms) {
       apply_terms(totals);
@@ -30,6 +33,18 @@ class Epilogue {
   /// A thread holds two neighbouring columns of each eight, in two rows eight apart.
   static constexpr int kGroupColumns = 8;
   static constexpr int kGroupSums = 4;
+
+  /// Never runs. But a pair that is stored starts in an even register, so this puts each total in
+  /// the other bank than its sum. In a dense product ptxas finds that by itself.
+  __device__ void steer_register_banks(const Totals& totals) const {
+    if (parameters_.a_box_rows >= 0) return;
+#pragma unroll
+    for (int i = 0; i < Config::kTileColumns / 2; i += 2) {
+      asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(i * 4), "f"(totals[i + 1]),
+                   "f"(totals[i])
+                   : "memory");
+    }
+  }
 
   __device__ float2 of_own_rows(const float* paired) const {
     return *reinterpret_cast<const float2*>(&paired[warp_row_ + paired_row(ptx::lane() / 4)]);

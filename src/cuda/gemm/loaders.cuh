@@ -34,7 +34,7 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
   });
 }
 
-/// The same in the stages of sparse_operand.cuh. Each block of a cluster fetches one box of b.
+/// The same in the stages of sparse_sum.cuh. Each block of a cluster fetches one box of b.
 template <typename Config>
 __device__ void load_sparse_operands(const Parameters& parameters, SharedMemory<Config>& shared) {
   const GemmJob& job = parameters.job;

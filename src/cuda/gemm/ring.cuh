@@ -19,6 +19,9 @@ struct RingPosition {
       lap_parity ^= 1;
     }
   }
+
+  /// In slots, after `advance`.
+  __device__ int last_move() const { return slot == 0 ? 1 - Slots : 1; }
 };
 
 /// For slots that one thread of each reading warp answers for.

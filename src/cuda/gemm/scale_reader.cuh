@@ -17,6 +17,16 @@ class ScaleReader {
       if constexpr (!Config::kHasStepScales) return 1.0F;
       return (total / 2 % 2 == 0 ? rows.x : rows.y) * columns[2 * total / Config::kScaleColumns];
     }
+
+    __device__ void promote(const Config::PieceSums& sums, int piece,
+                            Config::Totals& totals) const {
+      constexpr int kSums = Config::kPieceColumns / 2;
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) {
+        const int total = piece * kSums + i;
+        totals[total] = fmaf(sums[i], of(total), totals[total]);
+      }
+    }
   };
 
   __device__ explicit ScaleReader(const WarpScales* first_step) {

@@ -53,7 +53,17 @@ __device__ inline void store_matrices(void* row, uint4 words) {
       : "memory");
 }
 
-/// The same, but each matrix is transposed on its way.
+/// The way back.
+__device__ inline uint4 load_matrices(const void* row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+/// As `store_matrices`, but each matrix is transposed on its way.
 __device__ inline void store_matrices_transposed(void* row, uint4 words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),

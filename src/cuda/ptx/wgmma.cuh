@@ -100,17 +100,18 @@ __device__ inline void wgmma_wait() {
   } else {                                         \
     OCTAVO_WGMMA(columns, count, "e4m3.e4m3");     \
   }
-#define OCTAVO_SPARSE_WGMMA(columns, count, metadata_name, b_type)                       \
-  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %2, 0;\n"                           \
-               "wgmma.mma_async.sp.sync.aligned.m64n" #columns "k64.f32.e4m3." b_type    \
-               " {" OCTAVO_NAMES_##count "}, %0, %1, " metadata_name ", 0, keep, 1, 1; }" \
-               : "+l"(a_bits), "+l"(b_bits), "+r"(keep), OCTAVO_SUMS_##count(0)          \
-               : "r"(metadata))
-#define OCTAVO_SPARSE_WGMMA_TYPES(columns, count, metadata_name)  \
-  if constexpr (std::is_same_v<B, E5M2>) {                        \
-    OCTAVO_SPARSE_WGMMA(columns, count, metadata_name, "e5m2");   \
-  } else {                                                        \
-    OCTAVO_SPARSE_WGMMA(columns, count, metadata_name, "e4m3");   \
+// Inputs are numbered after the sums, so the caller names them.
+#define OCTAVO_SPARSE_WGMMA(columns, count, b_type, operands, ...)                    \
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %2, 0;\n"                        \
+               "wgmma.mma_async.sp.sync.aligned.m64n" #columns "k64.f32.e4m3." b_type \
+               " {" OCTAVO_NAMES_##count "}, " operands ", 0, keep, 1, 1; }"          \
+               : "+r"(metadata), "+l"(b_bits), "+r"(keep), OCTAVO_SUMS_##count(0)     \
+               : __VA_ARGS__)
+#define OCTAVO_SPARSE_WGMMA_TYPES(columns, count, ...)         \
+  if constexpr (std::is_same_v<B, E5M2>) {                     \
+    OCTAVO_SPARSE_WGMMA(columns, count, "e5m2", __VA_ARGS__);  \
+  } else {                                                     \
+    OCTAVO_SPARSE_WGMMA(columns, count, "e4m3", __VA_ARGS__);  \
   }
 // clang-format on
 
@@ -134,20 +135,24 @@ __device__ inline void wgmma(float (&sums)[Count], MatrixDescriptor a, MatrixDes
   }
 }
 
-/// The same with a sparse `a` in e4m3. Lane l gives the metadata of row l / 4 + 8 * (l % 2) of its
-/// warp, for the 32 columns from 32 * (l / 2 % 2) on.
-template <Fp8 B, int Count>
-__device__ inline void sparse_wgmma(float (&sums)[Count], MatrixDescriptor a, MatrixDescriptor b,
-                                    std::uint32_t metadata, bool accumulate) {
-  std::uint64_t a_bits = a.bits();
+/// Adds the product of a sparse `a` in e4m3. Lane l gives the metadata of row l / 4 + 8 * (l % 2)
+/// of its warp, for the 32 columns from 32 * (l / 2 % 2) on.
+template <Fp8 B>
+__device__ inline void sparse_wgmma(float (&sums)[128], MatrixDescriptor a, std::uint32_t metadata,
+                                    MatrixDescriptor b) {
+  std::uint64_t b_bits = b.bits();
+  std::uint32_t keep = 1;
+  OCTAVO_SPARSE_WGMMA_TYPES(256, 128, "%131, %1, %0", "l"(a.bits()))
+}
+
+/// Half as wide, and with a's codes as `load_matrices` gives a warp's 16 rows of 32.
+template <Fp8 B>
+__device__ inline void sparse_wgmma(float (&sums)[64], uint4 a, std::uint32_t metadata,
+                                    MatrixDescriptor b, bool accumulate) {
   std::uint64_t b_bits = b.bits();
   std::uint32_t keep = accumulate ? 1 : 0;
-  if constexpr (Count == 64) {
-    OCTAVO_SPARSE_WGMMA_TYPES(128, 64, "%67")
-  } else {
-    static_assert(Count == 128);
-    OCTAVO_SPARSE_WGMMA_TYPES(256, 128, "%131")
-  }
+  OCTAVO_SPARSE_WGMMA_TYPES(128, 64, "{%67, %68, %69, %70}, %1, %0", "r"(a.x), "r"(a.y), "r"(a.z),
+                            "r"(a.w))
 }
 
 }  // namespace octavo::cuda::ptx
