@@ -33,14 +33,18 @@ const Factors& expert_factors_of(Recipe recipe) {
 
 /// A compiler makes one kernel a pass of bf16's norm, and of its gate. What FP8 gains only by
 /// fusing those would be a loss in a compiled model, or in a CUDA graph. Nor does a leaner
-/// routing count: transformers' differs from one release to the next.
-DeviceTerms as_if_compiled(DeviceTerms bf16, const DeviceTerms& fp8) {
+/// routing count, or its fewer launches: transformers' differs from one release to the next.
+double seconds_if_compiled(DeviceTerms bf16, const DeviceTerms& factors, const DeviceTerms& fp8,
+                           const DeviceTerms& fp8_factors) {
   constexpr double kNormBytesLeft = 10.0 / 128;
   constexpr double kGateBytesLeft = 16.0 / 28;
   bf16.norm *= kNormBytesLeft;
   bf16.gate *= kGateBytesLeft;
-  bf16.routing = fp8.routing;
-  return bf16;
+  if (bf16.routing > 0) {
+    bf16.launches = fp8.launches * fp8_factors.launches / factors.launches;
+    bf16.routing = fp8.routing;
+  }
+  return seconds(bf16, factors);
 }
 
 Prediction compare(const auto& shape, Recipe recipe, const Factors& bf16_factors,
@@ -51,7 +55,7 @@ Prediction compare(const auto& shape, Recipe recipe, const Factors& bf16_factors
                         bf16.saved_bytes, fp8.saved_bytes};
   const double slow_host_seconds = calibration::kSlowHost * seconds(fp8.host, factors.host);
   const double compiled_seconds =
-      seconds(as_if_compiled(bf16.device, fp8.device), bf16_factors.device);
+      seconds_if_compiled(bf16.device, bf16_factors.device, fp8.device, factors.device);
   prediction.gains = prediction.bf16_seconds >=
                          kLeastSpeedup * std::max(prediction.fp8_seconds, slow_host_seconds) &&
                      compiled_seconds >= kLeastSpeedup * seconds(fp8.device, factors.device);

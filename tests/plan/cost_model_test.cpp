@@ -145,9 +145,11 @@ TEST_P(ExpertsCostModel, FusingSavesTimeAndMemory) {
 }
 
 TEST_P(ExpertsCostModel, ALeanerRoutingAloneIsNoGain) {
-  const Prediction tiny = predict(ExpertsShape{65536, 8, 2, 64, 128}, GetParam());
-  EXPECT_GT(tiny.speedup(), 1.0);
-  EXPECT_FALSE(tiny.gains);
+  for (const std::int64_t tokens : {1, 512, 65536}) {
+    const Prediction tiny = predict(ExpertsShape{tokens, 8, 2, 64, 128}, GetParam());
+    EXPECT_GT(tiny.speedup(), 1.0) << tokens;
+    EXPECT_FALSE(tiny.gains) << tokens;
+  }
 }
 
 TEST_P(ExpertsCostModel, AGroupWithRowsCostsATileOrHalfATileMore) {
