@@ -43,6 +43,8 @@ double seconds_if_compiled(DeviceTerms bf16, const DeviceTerms& factors, const D
   if (bf16.routing > 0) {
     bf16.launches = fp8.launches * fp8_factors.launches / factors.launches;
     bf16.routing = fp8.routing;
+    // The experts' gate and up are halves of one matrix, which only eager kernels read slowly.
+    bf16.gate /= std::max(factors.gate, 1.0);
   }
   return seconds(bf16, factors);
 }
