@@ -17,8 +17,8 @@ enum class Keep : std::uint8_t { magnitude, value };
 /// Ranks come before the square, which keeps their order. NaN stays NaN, and -0 becomes 0.
 OCTAVO_HOST_DEVICE float rectify(float x) { return x <= 0 ? 0.0F : x; }
 
-/// What a value is ranked by. Nothing beats one that isn't finite, so none is pruned away unless two
-/// others stay. A place past the end of a row has the key of minus infinity.
+/// What a value is ranked by. Nothing beats one that isn't finite, so a group never loses them
+/// all. A place past the end of a row has the key of minus infinity.
 OCTAVO_HOST_DEVICE float sparse_key(float x, Keep keep) {
   if (!is_finite(x)) return std::numeric_limits<float>::infinity();
   return keep == Keep::magnitude && x < 0 ? -x : x;

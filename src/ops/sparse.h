@@ -34,8 +34,8 @@ void dequantize(const SparseView& x, const View& out, const Context& context);
 void matmul(const SparseView& a, const QuantizedView& b, const View& out,
             const MatmulOptions& options, const Context& context);
 
-/// out = a weightᵀ + bias, for a weight of [N, K]. `a` is scaled by tensor, row or block, and is one
-/// matrix if the weight is, or else has as many.
+/// out = a weightᵀ + bias, for a weight of [N, K]. `a` is scaled by tensor, row or block, and is
+/// one matrix if the weight is, or else has as many.
 void matmul_transposed(const QuantizedView& a, const SparseView& weight, const View& out,
                        const MatmulOptions& options, const Context& context);
 

@@ -28,8 +28,8 @@ struct RmsNorm {
   float* inverse_rms = nullptr;
 };
 
-/// (activation(gate) * up) * weight. An activation that isn't gated reads no `up`, which counts as 1
-/// and has no gradient, and takes no weights.
+/// (activation(gate) * up) * weight. An activation that isn't gated reads no `up`, which counts as
+/// 1 and has no gradient, and takes no weights.
 struct GatedProduct {
   View gate;
   View up;

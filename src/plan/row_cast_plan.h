@@ -33,7 +33,7 @@ RowCastPlan plan_row_cast(Shape shape, DType dtype, bool in_one_cluster);
 /// block if it can.
 RowCastPlan plan_fused_rows(std::int64_t columns, DType dtype);
 
-/// For the row jobs of plan/sparse_jobs.h, whose threads take chunks in pairs. `dense` is x's shape.
+/// For the row jobs of plan/sparse_jobs.h, whose threads take chunks in pairs.
 RowCastPlan plan_sparse_rows(Shape dense, DType dtype, bool in_one_cluster);
 
 inline constexpr int kNormGradientChunks = 2;

@@ -14,9 +14,9 @@ struct PruningCounts {
   float* data = nullptr;
 };
 
-/// A RowCastJob on the values that stay, whose form has the kept shape. Under `relu2` x is rectified
-/// before it is ranked and counted, and squared in float32 afterwards. Any infinity that stays
-/// becomes NaN.
+/// A RowCastJob on the values that stay, whose form has the kept shape. Under `relu2` x is
+/// rectified before it is ranked and counted, and squared in float32 afterwards. Any infinity that
+/// stays becomes NaN.
 struct SparsifyJob {
   RowCastJob rows;  ///< without buckets, and with a plan from `plan_sparse_rows`
   SparseActivation activation = SparseActivation::identity;
@@ -31,8 +31,8 @@ struct SparsifyJob {
 ///
 /// The GPU's square root is approximate, so its bits may differ from the CPU's.
 struct SparseGradientJob {
-  /// `x` is the gradient: one matrix, whose aligned rows can be read up to a multiple of 16 columns.
-  /// The form is as a SparsifyJob's, and shares a's metadata.
+  /// `x` is the gradient: one matrix, whose aligned rows can be read up to a multiple of 16
+  /// columns. The form is as a SparsifyJob's, and shares a's metadata.
   RowCastJob rows;
   SparseMatrix activation;
 };
@@ -43,9 +43,9 @@ struct ExpandJob {
   View out;
 };
 
-/// One matrix of [tokens, features] that stands for bfloat16(code * (scale * fold)), where the scale
-/// and the fold of each token are powers of two, or NaN. Its rows of codes can be read up to a
-/// multiple of 8. A token with a NaN scale or fold is NaN in all features.
+/// One matrix of [tokens, features] that stands for bfloat16(code * (scale * fold)), where the
+/// scale and the fold of each token are powers of two, or NaN. Its rows of codes can be read up to
+/// a multiple of 8. A token with a NaN scale or fold is NaN in all features.
 struct FoldedSparse {
   SparseMatrix x;
   ScaleMap fold;  ///< by row
@@ -62,7 +62,7 @@ struct FeatureJob {
 struct DensestJob {
   const std::uint32_t* non_zeros = nullptr;
   int features = 0;
-  int count = 0;                 ///< 1 or more
+  int count = 0;                  ///< 1 or more
   int* feature_of_row = nullptr;  ///< `count` entries, rising
   int* row_of_feature = nullptr;  ///< the inverse, and negative for all other features
 };

@@ -68,7 +68,7 @@ class Packed {
                          std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>>;
 
   __device__ static Native in(Word word) { return reinterpret_cast<const Native&>(word); }
-  __device__ static Word out(Native value) { return reinterpret_cast<const Word&>(value); }
+  __device__ static Word out(const Native& value) { return reinterpret_cast<const Word&>(value); }
 };
 
 /// To two units of the last place.

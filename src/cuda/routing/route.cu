@@ -34,7 +34,8 @@ class Share {
   /// Calls `visit(expert, its entry of share_counts)`, spread over the block.
   template <typename Visit>
   __device__ void for_each_count(const Visit& visit) const {
-    for (std::uint32_t expert = threadIdx.x; expert <= job_.expert_count; expert += blockDim.x) {
+    for (auto expert = static_cast<int>(threadIdx.x); expert <= job_.expert_count;
+         expert += static_cast<int>(blockDim.x)) {
       visit(expert, job_.share_counts[expert * job_.shares + blockIdx.x]);
     }
   }
@@ -89,7 +90,8 @@ __global__ void __launch_bounds__(kScanThreads)
     Store(exchange.store).Store(job.share_counts + first, rows, entries - first);
     __syncthreads();
   }
-  for (std::uint32_t expert = threadIdx.x; expert < job.expert_count; expert += kScanThreads) {
+  for (auto expert = static_cast<int>(threadIdx.x); expert < job.expert_count;
+       expert += kScanThreads) {
     job.offsets[expert] = job.share_counts[(expert + 1) * job.shares];
   }
 }
