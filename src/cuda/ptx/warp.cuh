@@ -17,7 +17,8 @@ __device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarpThread
 /// Lane 0's. The shuffles prove to the compiler that the value can live in uniform registers.
 template <typename Words>
 __device__ inline Words uniform(Words value) {
-  int words[sizeof(Words) / sizeof(int)];
+  constexpr int kWordBytes = 4;
+  int words[sizeof(Words) / kWordBytes];
   memcpy(words, &value, sizeof(value));
 #pragma unroll
   for (int& word : words) word = __shfl_sync(kWholeWarp, word, 0);
