@@ -105,6 +105,8 @@ struct SharedMemory {
   static constexpr int kHandoverThreads = kConsumerThreads + kWarpThreads;
   using ScaleRing = WideRing<kScaleSlots, 1, kHandoverThreads>;
   using OutputRing = WideRing<1, ScaleRing::kNextNumber, kHandoverThreads>;
+  /// A sparse `a` and its metadata land with a stage, but every consumer thread reads them.
+  using SparseSlots = WideRelease<Config::kASlots, OutputRing::kNextNumber, kHandoverThreads>;
 
   struct ColumnTerms {
     float scale;
@@ -123,7 +125,7 @@ struct SharedMemory {
   Tile tiles[kTileSlots];
   WarpScales step_scales[kScaleSlots][Config::kHasStepScales ? kScaleSteps : 1][kConsumerWarps];
 
-  Ring<kStages> stage_ring;    ///< guards a, its metadata and b
+  Ring<kStages> stage_ring;    ///< guards a and b
   Ring<kTileSlots> tile_ring;  ///< guards tiles
   ScaleRing scale_ring;        ///< guards step_scales
   /// Full when the terms have come and the slices have left. Released with new slices.

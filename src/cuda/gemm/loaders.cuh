@@ -50,6 +50,8 @@ __device__ void load_sparse_operands(const Parameters& parameters, SharedMemory<
         std::clamp(static_cast<int>(job.a.shape.rows) - tile.a_row, 0, int{kGemmTileRows});
     for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, a_at.advance()) {
       const int k = step * kSparseStepLength;
+      __syncwarp();
+      SharedMemory<Config>::SparseSlots::wait_until_released(a_at);
 #pragma unroll
       for (int stage = 0; stage < Config::kPieces; ++stage, at.advance()) {
         shared.stage_ring.wait_until_empty(at);

@@ -13,9 +13,7 @@ class MainLoop {
  public:
   __device__ MainLoop(SharedMemory<Config>& shared, int consumer_warp, int cluster_size)
       : shared_(shared), sum_(shared, consumer_warp, cluster_size) {
-    if constexpr (Config::kHasStepScales) {
-      for (ScalePosition at; at.lap_parity == 0; at.advance()) shared.scale_ring.release(at);
-    }
+    if constexpr (Config::kHasStepScales) shared.scale_ring.release_all();
   }
 
   __device__ void run(int steps, Config::Totals& totals) {

@@ -51,20 +51,30 @@ struct Ring {
 /// For slots that hundreds of threads use. They release them at numbered barriers, which take a
 /// warp at a time and leave shared memory to the tensor cores. `Threads` counts the filling warp.
 template <int Slots, int FirstNumber, int Threads>
-struct WideRing {
+struct WideRelease {
   using Position = RingPosition<Slots>;
   static constexpr int kNextNumber = FirstNumber + Slots;
 
+  /// Waits for a release, even on the first lap.
+  __device__ static void wait_until_released(Position at) {
+    ptx::wait_at(FirstNumber + at.slot, Threads);
+  }
+  __device__ static void release(Position at) { ptx::arrive_at(FirstNumber + at.slot, Threads); }
+  __device__ static void release_all() {
+    for (Position at; at.lap_parity == 0; at.advance()) release(at);
+  }
+};
+
+/// The same, with a barrier of their own to say that they are full.
+template <int Slots, int FirstNumber, int Threads>
+struct WideRing : WideRelease<Slots, FirstNumber, Threads> {
   ptx::Barrier full[Slots];
 
   __device__ void init(int arrivals_to_fill) {
     for (ptx::Barrier& barrier : full) barrier.init(arrivals_to_fill);
   }
 
-  /// Waits for a release, even on the first lap.
-  __device__ void wait_until_released(Position at) { ptx::wait_at(FirstNumber + at.slot, Threads); }
-  __device__ void wait_until_full(Position at) { full[at.slot].wait(at.lap_parity); }
-  __device__ void release(Position at) { ptx::arrive_at(FirstNumber + at.slot, Threads); }
+  __device__ void wait_until_full(RingPosition<Slots> at) { full[at.slot].wait(at.lap_parity); }
 };
 
 }  // namespace octavo::cuda::gemm

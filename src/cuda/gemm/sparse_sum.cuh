@@ -1,8 +1,7 @@
 // The steps of a product with a 2:4 sparse `a`.
 //
 // A stage holds only b, in two boxes of 128 x 128, so the widest tile takes two stages a step. `a`
-// comes with a step's first stage, and needs no barriers of its own: when that stage is free to be
-// filled, so is the slot of `a` that was used three steps before.
+// comes with a step's first stage, in one of three slots of its own.
 #pragma once
 
 #include <cuda/std/tuple>
@@ -21,7 +20,9 @@ class SparseSum {
       : shared_(shared),
         stages_(shared, cluster_size),
         a_(first_rows_of_a(shared, consumer_warp)),
-        warp_row_(consumer_warp * kWarpRows) {}
+        warp_row_(consumer_warp * kWarpRows) {
+    Slots::release_all();
+  }
 
   /// Even without promotion a warpgroup waits for each part, whose metadata is in its registers.
   /// The other one keeps the tensor cores busy.
@@ -29,13 +30,16 @@ class SparseSum {
     bool has_landed = false;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
+      const typename Slots::Position slot = a_at_;
       Registers a;
       add_part<0>(a, scales, totals, has_landed);
       if constexpr (kParts == 2) add_part<1>(a, scales, totals, has_landed);
+      Slots::release(slot);
     }
   }
 
  private:
+  using Slots = SharedMemory<Config>::SparseSlots;
   static constexpr int kProducts = kSparseStepLength / ptx::kSparseWgmmaDepth;
   static constexpr bool kPromotes = Config::kAccumulation != Accumulation::fast;
   /// A part of a step is a stage, or with step scales the half of one that has the same scales.
@@ -118,7 +122,7 @@ class SparseSum {
   const SharedMemory<Config>& shared_;
   StageReader<Config> stages_;
   ptx::MatrixDescriptor a_;
-  RingPosition<Config::kASlots> a_at_;
+  Slots::Position a_at_;
   int warp_row_;
 };
 
