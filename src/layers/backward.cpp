@@ -132,8 +132,7 @@ void project_backward(const BackwardInput& input, std::span<const BackwardLayer>
   products.reserve(layers.size());
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const std::int64_t features = gradients[i].shape.columns;
-    check.float_view("the gradient", gradients[i]);
-    check.shape("the gradient", gradients[i], pass.matrix(features));
+    check.float_view("the gradient", gradients[i], pass.matrix(features));
     products.emplace_back(pass, layers[i], features);
   }
   {

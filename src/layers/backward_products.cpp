@@ -29,8 +29,7 @@ void BackwardProducts::take_form_for_input() {
   const Checks& check = pass_.check();
   const RecipeCasts& casts = pass_.casts();
   const Shape weight = pass_.stack_of(features_, layer_.weight.shape.columns);
-  check.float_view("weight", layer_.weight);
-  check.shape("weight", layer_.weight, weight);
+  check.float_view("weight", layer_.weight, weight);
   check.scale("the weight", layer_.weight_scale, weight, casts.weight);
   for_input_ =
       pass_.take_operand(casts.gradient_dtype, pass_.padded_matrix(features_), casts.gradient);

@@ -45,8 +45,7 @@ void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t featu
   }
   check.shape("weight", layer.weight, pass.stack_of(weight.rows, features));
   if (layer.bias && pass.groups()) {
-    check.float_view("bias", *layer.bias);
-    check.shape("bias", *layer.bias, pass.stack_of(1, weight.rows));
+    check.float_view("bias", *layer.bias, pass.stack_of(1, weight.rows));
   } else if (layer.bias) {
     check.vector("bias", *layer.bias, weight.rows);
   }

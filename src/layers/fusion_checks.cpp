@@ -18,8 +18,7 @@ void check_width(const Checks& check, std::string_view name, const View& view, s
 
 void check_fused_matrix(const Checks& check, std::string_view name, const View& view,
                         const View& like) {
-  check.float_view(name, view);
-  check.shape(name, view, like.shape);
+  check.float_view(name, view, like.shape);
   if (view.dtype != like.dtype) {
     check.fail<TypeError>(name, " is ", view.dtype, ", but to be fused it must be ", like.dtype);
   }

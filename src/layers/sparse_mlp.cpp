@@ -48,17 +48,12 @@ void sum_columns(Pass& pass, const View& gradient, const View& out) {
   cast(pass, gradient, request);
 }
 
-void check_weight(const Checks& check, const View& weight, Shape wanted) {
-  check.float_view("weight", weight);
-  check.shape("weight", weight, wanted);
-}
-
 /// From the gradient of up's output on.
 void differentiate_up(Pass& pass, const SparseMlpBackward& mlp, const SparseMatrix& gradient) {
   const Checks& check = pass.check();
   const std::int64_t hidden = gradient.shape.columns;
   if (const auto& out = mlp.input.x_gradient) {
-    check_weight(check, mlp.up.weight, {1, hidden, out->shape.columns});
+    check.float_view("weight", mlp.up.weight, {1, hidden, out->shape.columns});
     check.output("the input's gradient", *out, pass.matrix(out->shape.columns));
     multiply_by_weight(pass, operand_of(gradient), mlp.up.weight, *out);
   }
@@ -121,7 +116,7 @@ void sparse_mlp_backward(const SparseMlpBackward& mlp, const Context& context) {
   }
   if (!passes_down) return;
 
-  check_weight(check, mlp.down.weight, down);
+  check.float_view("weight", mlp.down.weight, down);
   const SparseMatrix up_gradient = take_sparse_like(pass, activation);
   {
     const Call::Scope scope(pass);

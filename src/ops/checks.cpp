@@ -71,6 +71,11 @@ void Checks::float_view(std::string_view name, const View& view) const {
   memory(name, view);
 }
 
+void Checks::float_view(std::string_view name, const View& view, Shape wanted) const {
+  float_view(name, view);
+  shape(name, view, wanted);
+}
+
 void Checks::quantized_view(std::string_view name, const QuantizedView& view) const {
   if (!is_fp8(view.data.dtype)) {
     fail<TypeError>("the data of ", name, " is ", view.data.dtype,
@@ -94,8 +99,7 @@ void Checks::scale(std::string_view name, const View& view, Shape data,
 }
 
 void Checks::output(std::string_view name, const View& view, Shape wanted) const {
-  float_view(name, view);
-  shape(name, view, wanted);
+  float_view(name, view, wanted);
   if (view.shape.elements() > 0 && !is_row_major(view)) {
     fail(name, " has a column stride of ", view.strides.column, ", but must be row-major");
   }

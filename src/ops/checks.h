@@ -27,6 +27,7 @@ class Checks {
 
   /// Each of these also wants the view to have memory, aligned for its elements.
   void float_view(std::string_view name, const View& view) const;
+  void float_view(std::string_view name, const View& view, Shape wanted) const;
   void quantized_view(std::string_view name, const QuantizedView& view) const;
   /// The scales of data of that shape.
   void scale(std::string_view name, const View& view, Shape data, Granularity granularity) const;

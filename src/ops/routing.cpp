@@ -51,8 +51,7 @@ LayerRows route(Call& call, const Choices& choices, std::int64_t tokens) {
     check.fail("there are ", rows, " indices, but ", tokens, " tokens with ", choices.per_token,
                " experts each");
   }
-  check.float_view("the routing weights", choices.weights);
-  check.shape("the routing weights", choices.weights, {1, 1, rows});
+  check.float_view("the routing weights", choices.weights, {1, 1, rows});
 
   const auto experts = static_cast<int>(choices.expert_count);
   const int shares = plan_routing_shares(rows, experts);
