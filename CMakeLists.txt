@@ -43,7 +43,7 @@ endfunction()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE octavo_sources CONFIGURE_DEPENDS
-     src/plan/*.cpp src/cpu/*.cpp src/ops/*.cpp src/layers/*.cpp)
+     src/plan/*.cpp src/cpu/*.cpp src/ops/*.cpp src/layers/*.cpp src/graph/*.cpp)
 add_library(octavo STATIC ${octavo_sources})
 add_library(octavo::octavo ALIAS octavo)
 target_include_directories(octavo PUBLIC include PRIVATE src)

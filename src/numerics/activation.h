@@ -1,4 +1,4 @@
-// The activations of an MLP, with their derivatives.
+// The activations of an MLP or of a product's result, with their derivatives.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,8 @@
 
 namespace octavo {
 
-enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu2 };
+/// Only an MLP takes `relu2`, and only a product `relu`.
+enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu2, relu };
 
 /// Whether an MLP multiplies it by a second projection.
 constexpr bool is_gated(Activation kind) { return kind != Activation::relu2; }
@@ -37,6 +38,8 @@ OCTAVO_HOST_DEVICE Activated activate(float x) {
   if constexpr (Kind == Activation::relu2) {
     const float positive = rectify(x);
     return {positive * positive, 2.0F * positive};
+  } else if constexpr (Kind == Activation::relu) {
+    return {rectify(x), x > 0 ? 1.0F : 0.0F};
   } else if constexpr (Kind == Activation::gelu) {
     // The normal distribution's tail to within 7.5e-8: Abramowitz and Stegun, formula 26.2.17.
     const float density = 0.39894228F * exponential(-0.5F * x * x);
@@ -61,11 +64,11 @@ OCTAVO_HOST_DEVICE Activated activate(float x) {
   }
 }
 
-/// Calls `visitor.template operator()<Kind>()`.
-template <typename Visitor>
+/// Calls `visitor.template operator()<Kind>()`. `Rectifier` is the one of the two that can come.
+template <Activation Rectifier = Activation::relu2, typename Visitor>
 constexpr decltype(auto) visit_activation(Activation kind, const Visitor& visitor) {
   using enum Activation;
-  if (kind == relu2) return visitor.template operator()<relu2>();
+  if (kind == Rectifier) return visitor.template operator()<Rectifier>();
   if (kind == gelu) return visitor.template operator()<gelu>();
   if (kind == gelu_tanh) return visitor.template operator()<gelu_tanh>();
   return visitor.template operator()<silu>();

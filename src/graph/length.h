@@ -1,0 +1,53 @@
+// Sizes and strides that may depend on what is known only at run time, such as the token count.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace octavo::graph {
+
+/// A whole number times a product of symbols. Equal lengths are equal at run time; unequal ones may
+/// be too. The front end makes a symbol of any expression that isn't such a product.
+class Length {
+ public:
+  /// ceil(factor * the product of symbols / divisor). A plain symbol has both at 1.
+  struct Term {
+    std::int64_t factor = 1;
+    std::vector<int> symbols;  ///< sorted
+    std::int64_t divisor = 1;
+
+    auto operator<=>(const Term&) const = default;
+  };
+
+  Length(std::int64_t number = 0) : factor_(number) {}  // NOLINT(*-explicit-*): numbers are lengths
+  static Length symbol(int index);
+
+  std::int64_t factor() const { return factor_; }
+  std::span<const Term> terms() const { return terms_; }
+
+  std::optional<std::int64_t> number() const;
+  /// Whatever the symbols are.
+  bool is_multiple_of(std::int64_t divisor) const;
+  /// If it is exact whatever the symbols are.
+  std::optional<Length> divided_by(const Length& divisor) const;
+  /// Empty only where that would round a rounded term again.
+  std::optional<Length> ceil_divided_by(std::int64_t divisor) const;
+  std::int64_t evaluate(std::span<const std::int64_t> symbols) const;
+  /// Such as "4096*s0".
+  std::string text() const;
+
+  friend Length operator*(const Length& left, const Length& right);
+  auto operator<=>(const Length&) const = default;
+
+ private:
+  std::int64_t factor_;
+  std::vector<Term> terms_;  ///< sorted
+};
+
+using Lengths = std::vector<Length>;
+
+}  // namespace octavo::graph
