@@ -38,6 +38,8 @@ class Graph {
 
   std::span<const Node> nodes() const { return nodes_; }
   const Node& operator[](Value value) const { return nodes_[value]; }
+  /// Of a value that has one. As with a node, `add` may move it.
+  const Type& type_of(Value value) const;
   int size() const { return static_cast<int>(nodes_.size()); }
   bool operator==(const Graph&) const = default;
 

@@ -27,6 +27,7 @@ enum class Invariant : std::uint8_t {
 class VerifierError : public std::logic_error {
  public:
   using std::logic_error::logic_error;
+  VerifierError(std::string_view culprit, const Graph& graph, Value value, std::string_view fault);
 };
 
 /// `culprit` opens the error, such as "after the pass form_products".

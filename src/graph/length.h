@@ -50,4 +50,7 @@ class Length {
 
 using Lengths = std::vector<Length>;
 
+/// Such as "[s0, 4096]".
+std::string text(const Lengths& lengths);
+
 }  // namespace octavo::graph

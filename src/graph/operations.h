@@ -20,7 +20,7 @@ namespace octavo::graph {
 /// merges or changes one. Any number of operands, which may be other such nodes without a type.
 struct Outside {
   std::string name;  ///< for reports, such as "aten.cat.default"
-  /// How it expects each operand. `Graph::add` fills this in.
+  /// How it expects each operand. If this is empty, `Graph::add` fills it in.
   std::vector<std::optional<Type>> operand_types;
   /// Its result doesn't count as FP8 that went astray: a product of another kind, or attention.
   bool consumes_fp8 = false;

@@ -1,0 +1,92 @@
+#include "graph/invariants.h"
+
+#include <string>
+#include <vector>
+
+namespace octavo::graph {
+namespace {
+
+/// What is wrong with a node. Empty if nothing is.
+using Fault = std::string;
+
+Fault find_false_strides(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  if (const auto* outside = node.as<Outside>()) {
+    for (std::size_t place = 0; place < node.operands.size(); ++place) {
+      const Value operand = node.operands[place];
+      const std::optional<Type>& expected = outside->operand_types[place];
+      if (expected && !lies_like(graph.type_of(operand), *expected)) {
+        return "it expects the strides of " + text(*expected) + ", but gets " +
+               dump(graph, operand);
+      }
+    }
+    return {};
+  }
+  const Type& type = graph.type_of(value);
+  if (!is_view(node.operation)) return overlaps_itself(type) ? "its elements overlap" : "";
+
+  const Value operand = node.operands[0];
+  std::optional<Lengths> strides =
+      strides_of_view(node.operation, graph.type_of(operand), type.shape);
+  if (!strides) return "no view of " + dump(graph, operand) + " has that shape; copy it first";
+  const Type real{type.dtype, type.shape, *std::move(strides)};
+  if (lies_like(type, real)) return {};
+  return "its strides are stale: this view of " + dump(graph, operand) + " is " + text(real);
+}
+
+Fault find_unsuitable_layout(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  if (node.as<ScaledProduct>() == nullptr) return {};
+  const Value a = node.operands[0];
+  const Value b = node.operands[2];
+  if (!has_aligned_rows(graph.type_of(a))) {
+    return "the kernel reads a as rows aligned to 16 bytes, but a is " + dump(graph, a);
+  }
+  if (!has_aligned_rows(with_last_axes_swapped(graph.type_of(b)))) {
+    return "the kernel reads b as columns aligned to 16 bytes, but b is " + dump(graph, b);
+  }
+  const Type& type = graph.type_of(value);
+  const Type written = layout_of_product(type.dtype, type.shape);
+  return lies_like(type, written) ? "" : "the kernel writes its result as " + text(written);
+}
+
+Fault find_dequantize(const Graph& graph, Value value) {
+  return graph[value].as<Dequantize>() != nullptr ? "no front end can run a dequantize" : "";
+}
+
+std::vector<bool> find_live_nodes(const Graph& graph) {
+  std::vector<bool> live(graph.size());
+  for (Value value = graph.size() - 1; value >= 0; --value) {
+    if (graph[value].as<Outside>() != nullptr) live[value] = true;
+    if (!live[value]) continue;
+    for (const Value operand : graph[value].operands) live[operand] = true;
+  }
+  return live;
+}
+
+}  // namespace
+
+VerifierError::VerifierError(std::string_view culprit, const Graph& graph, Value value,
+                             std::string_view fault)
+    : std::logic_error(std::string(culprit) + ", the verifier refuses " + dump(graph, value) +
+                       "\n  " + std::string(fault)) {}
+
+void verify(const Graph& graph, Invariant invariant, std::string_view culprit) {
+  const auto check_each = [&](const auto& find_fault) {
+    for (Value value = 0; value < graph.size(); ++value) {
+      const Fault fault = find_fault(graph, value);
+      if (!fault.empty()) throw VerifierError(culprit, graph, value, fault);
+    }
+  };
+  switch (invariant) {
+    case Invariant::true_strides: return check_each(find_false_strides);
+    case Invariant::kernel_layouts: return check_each(find_unsuitable_layout);
+    case Invariant::lowerable: return check_each(find_dequantize);
+    case Invariant::no_dead_nodes:
+      return check_each([live = find_live_nodes(graph)](const Graph&, Value value) -> Fault {
+        return live[value] ? "" : "nothing outside depends on it";
+      });
+  }
+}
+
+}  // namespace octavo::graph
