@@ -1,6 +1,6 @@
 """FP8 training and inference on NVIDIA Hopper GPUs."""
 
-from octavo import codec, nn, sparse
+from octavo import codec, graph, nn, sparse
 from octavo._advise import advise
 from octavo._convert import convert, revert
 from octavo._convert.dispatched import register_experts
@@ -16,6 +16,7 @@ __all__ = [
     "advise",
     "codec",
     "convert",
+    "graph",
     "grouped_linear",
     "linear",
     "matmul",

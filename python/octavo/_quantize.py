@@ -53,13 +53,17 @@ def _quantize(
     return data, scale
 
 
+def check_scale_number(operation: str, scale: float) -> None:
+    if not 2.0**-126 <= scale <= torch.finfo(torch.float32).max:
+        raise ValueError(
+            f"octavo.{operation}: scale is {scale}, but must be positive and in float32's range"
+        )
+
+
 def scale_tensor(operation: str, x: Tensor, name: str, scale: Tensor | float) -> Tensor:
     """A given scale, checked against the granularity of that name."""
     if isinstance(scale, int | float):
-        if not 2.0**-126 <= scale <= torch.finfo(torch.float32).max:
-            raise ValueError(
-                f"octavo.{operation}: scale is {scale}, but must be positive and in float32's range"
-            )
+        check_scale_number(operation, scale)
         return x.new_full((), scale, dtype=torch.float32)
     check_tensor(operation, "scale", scale, (torch.float32,))
     granularity = _granularity.BY_NAME[name]

@@ -1,0 +1,5 @@
+"""FP8 written as plain tensor operations, and the rewriter that finds the products in it."""
+
+from octavo.graph._fake_quantize import fake_quantize, fake_quantize_gradient
+
+__all__ = ["fake_quantize", "fake_quantize_gradient"]
