@@ -72,9 +72,9 @@ def test_the_result_and_the_scale_may_be_changed_in_place():
     assert x[0] < 0
 
 
-@each("scale", [0.01, torch.linspace(0.01, 0.02, 24)])
-def test_both_compile_whole_and_once_for_any_token_count(device, scale):
-    scale = scale.to(device) if isinstance(scale, torch.Tensor) else scale
+@each(("dtype", "by_column"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_both_compile_whole_and_once_for_any_token_count(device, dtype, by_column):
+    scale = torch.linspace(0.01, 0.02, 24, device=device) if by_column else 0.01
 
     def function(x):
         return fake_quantize_gradient(fake_quantize(x, scale), scale, E5M2)
@@ -82,7 +82,8 @@ def test_both_compile_whole_and_once_for_any_token_count(device, scale):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True)
     for stance, tokens in [("default", 16), ("fail_on_recompile", 33)]:
-        x, gradient = uneven(tokens, 24).to(device).requires_grad_(), uneven(tokens, 24).to(device)
+        x, gradient = (uneven(tokens, 24, dtype=dtype).to(device) for _ in range(2))
+        x.requires_grad_()
         with torch.compiler.set_stance(stance):
             y = compiled(x)
         assert_same_bits(y, function(x))

@@ -15,10 +15,12 @@ def round_trip(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max
     clamped = (x.float() * (1 / scale)).clamp(-largest, largest)
     codes = clamped.masked_fill(x.isinf(), math.nan).to(dtype)
-    return (codes.float() * scale).to(x.dtype)
+    values = codes.float() * scale
+    # If a Function's last operation returns its operand, PyTorch 2.11 compiles a gradient of zero.
+    return values if x.dtype == torch.float32 else values.to(x.dtype)
 
 
-class RoundValues(torch.autograd.Function):
+class _RoundValues(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return round_trip(x, scale, dtype)
@@ -83,7 +85,7 @@ def fake_quantize(
     check_tensor(operation, "x", x, FLOAT_DTYPES)
     check_dtype(operation, "dtype", dtype, FP8_DTYPES)
     scale = _checked_scale(operation, "x", x, scale)
-    rounded: Tensor = RoundValues.apply(x, scale, dtype)  # type: ignore[no-untyped-call]
+    rounded: Tensor = _RoundValues.apply(x, scale, dtype)  # type: ignore[no-untyped-call]
     return rounded
 
 
