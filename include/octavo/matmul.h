@@ -13,6 +13,9 @@ struct MatmulOptions {
   std::optional<View> bias;
   /// Let the tensor cores keep the whole sum, in about 14 bits.
   bool fast_accumulation = false;
+  /// One float32 value, for an FP8 output and only then. The result is quantized with it as the
+  /// given scale.
+  std::optional<View> out_scale = {};
 };
 
 /// out[M, N] = a[M, K] b[K, N] + bias for each matrix of a stack. `b` may be a single matrix.

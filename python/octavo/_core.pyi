@@ -22,6 +22,7 @@ class Activation(enum.Enum):
     gelu = 1
     gelu_tanh = 2
     relu2 = 3
+    relu = 4
 
 class SparseActivation(enum.Enum):
     identity = 0
@@ -91,7 +92,12 @@ def matmul(
     bias: Tensor | None,
     out: Tensor,
     fast_accumulation: bool,
+    residual: Tensor | None,
+    activation: Activation | None,
+    out_scale: Tensor | None,
+    amax: Tensor | None,
 ) -> None: ...
+def copy_codes(host: ModuleType, codes: Tensor, out: Tensor, /) -> None: ...
 def sparsify(
     host: ModuleType,
     x: Tensor,

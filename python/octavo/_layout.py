@@ -57,6 +57,20 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() <= 2 or x.is_contiguous() else x.flatten(0, -2)
 
 
+def as_padded_rows(x: Tensor) -> Tensor:
+    """A stack whose contiguous rows start at multiples of 16 bytes. Copies only if needed."""
+    *outer, inner = (
+        (n, stride * x.itemsize) for n, stride in zip(x.shape, x.stride(), strict=True)
+    )
+    if (
+        (inner[0] <= 1 or inner[1] == x.itemsize)
+        and x.data_ptr() % _ROW_ALIGNMENT == 0
+        and all(n <= 1 or (step > 0 and step % _ROW_ALIGNMENT == 0) for n, step in outer)
+    ):
+        return x
+    return empty_codes(x, x.shape, x.dtype).copy_(x.detach())
+
+
 def as_aligned_rows(x: Tensor) -> Tensor:
     """For the fused kernels, whose widths keep contiguous rows aligned. Copies only if needed."""
     if x.is_contiguous() and x.data_ptr() % _ROW_ALIGNMENT == 0:

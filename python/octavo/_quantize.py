@@ -53,29 +53,32 @@ def _quantize(
     return data, scale
 
 
-def check_scale_number(operation: str, scale: float) -> None:
+def check_scale_number(operation: str, scale: float, argument: str = "scale") -> None:
     if not 2.0**-126 <= scale <= torch.finfo(torch.float32).max:
         raise ValueError(
-            f"octavo.{operation}: scale is {scale}, but must be positive and in float32's range"
+            f"octavo.{operation}: {argument} is {scale}, but must be positive and in "
+            "float32's range"
         )
 
 
-def scale_tensor(operation: str, x: Tensor, name: str, scale: Tensor | float) -> Tensor:
+def scale_tensor(
+    operation: str, x: Tensor, name: str, scale: Tensor | float, argument: str = "scale"
+) -> Tensor:
     """A given scale, checked against the granularity of that name."""
     if isinstance(scale, int | float):
-        check_scale_number(operation, scale)
+        check_scale_number(operation, scale, argument)
         return x.new_full((), scale, dtype=torch.float32)
-    check_tensor(operation, "scale", scale, (torch.float32,))
+    check_tensor(operation, argument, scale, (torch.float32,))
     granularity = _granularity.BY_NAME[name]
     wanted = _granularity.scale_shape(x.shape, granularity)
     if scale.dim() > 0 and scale.shape != wanted:
         raise ValueError(
-            f"octavo.{operation}: scale has the shape {list(scale.shape)}, but x of "
+            f"octavo.{operation}: {argument} has the shape {list(scale.shape)}, but x of "
             f"{list(x.shape)} with granularity {granularity!r} needs {list(wanted)}"
         )
     if scale.device != x.device:
         raise ValueError(
-            f"octavo.{operation}: scale is on {scale.device}, but x is on {x.device}; "
+            f"octavo.{operation}: {argument} is on {scale.device}, but the data is on {x.device}; "
             "move them to one device"
         )
     return scale

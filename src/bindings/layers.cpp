@@ -252,7 +252,8 @@ void define_layers(nb::module_& module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu2", Activation::relu2);
+      .value("relu2", Activation::relu2)
+      .value("relu", Activation::relu);
   module.attr("FUSED_WIDTH_MULTIPLE") = kChunkLength;
   module.attr("MOST_NORM_FEATURES") = kMostNormColumns;
   module.attr("MOST_GATED_FEATURES") = kMostGatedColumns;

@@ -6,8 +6,8 @@
 #include "bindings/layers.h"
 #include "bindings/sparse.h"
 #include "bindings/tensors.h"
-#include "octavo/matmul.h"
 #include "octavo/quantize.h"
+#include "ops/matmul.h"
 
 namespace octavo::bindings {
 namespace {
@@ -37,13 +37,27 @@ void dequantize_tensor(handle host, handle data, handle scale, Granularity granu
 
 void multiply_tensors(handle host, handle a_data, handle a_scale, Granularity a_granularity,
                       handle b_data, handle b_scale, Granularity b_granularity, handle bias,
-                      handle out, bool fast_accumulation) {
+                      handle out, bool fast_accumulation, handle residual, handle activation,
+                      handle out_scale, handle amax) {
   Tensors tensors("matmul");
   const QuantizedView a{tensors.stack("a", a_data), tensors.stack("a", a_scale), a_granularity};
   const QuantizedView b{tensors.stack("b", b_data), tensors.stack("b", b_scale), b_granularity};
-  const MatmulOptions options{tensors.optional_matrix("bias", bias), fast_accumulation};
+  const MatmulOptions options{tensors.optional_matrix("bias", bias), fast_accumulation,
+                              tensors.optional_stack("out_scale", out_scale)};
+  Fusions fusions{.residual = tensors.optional_stack("the residual", residual),
+                  .amax = tensors.optional_stack("the amax", amax)};
+  if (!activation.is_none()) fusions.activation = nb::cast<Activation>(activation);
   const View result = tensors.stack("out_dtype", out);
-  tensors.run(host, [&](const Context& context) { matmul(a, b, result, options, context); });
+  tensors.run(host,
+              [&](const Context& context) { matmul(a, b, result, options, fusions, context); });
+}
+
+void copy_tensor_of_codes(handle host, handle from, handle to) {
+  Tensors tensors("align_rows");
+  const View source = tensors.stack("codes", from);
+  const View copy = tensors.stack("the output", to);
+  tensors.run(host, Workspace::none,
+              [&](const Context& context) { copy_codes(source, copy, context); });
 }
 
 /// nanobind itself turns ValueError and DeviceError into ValueError and RuntimeError.
@@ -72,7 +86,9 @@ void define(nb::module_& module) {
   define_codec(module);
   module.def("matmul", multiply_tensors, "host"_a, "a_data"_a, "a_scale"_a, "a_granularity"_a,
              "b_data"_a, "b_scale"_a, "b_granularity"_a, "bias"_a.none(), "out"_a,
-             "fast_accumulation"_a);
+             "fast_accumulation"_a, "residual"_a.none(), "activation"_a.none(),
+             "out_scale"_a.none(), "amax"_a.none());
+  module.def("copy_codes", copy_tensor_of_codes);
   define_sparse(module);
   define_layers(module);
   define_costs(module);

@@ -12,6 +12,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/finish.h"
 #include "cpu/jobs.h"
 #include "cpu/pattern.h"
 #include "cpu/regions.h"
@@ -160,6 +161,9 @@ class BlockProduct {
   }
 
   void write_output() {
+    if (job_.finish) {
+      return finish_block(job_, block_, scratch_.totals[0], kBlockColumns, kernels_);
+    }
     const View out = slice(job_.out, block_);
     if (is_row_major(out)) {
       for (int row = 0; row < block_.rows; ++row) write_line(out, row, scratch_.totals[row]);

@@ -23,10 +23,9 @@ void load_row(const Kernels& kernels, const View& matrix, std::int64_t row, floa
   const int count = static_cast<int>(matrix.shape.columns);
   if (is_row_major(matrix))
     return kernels.load(address(matrix, row, 0), matrix.dtype, count, values);
-  const auto gather = [&]<typename T>(T) {
+  visit_dtype(matrix.dtype, [&]<typename T>(T) {
     for (int i = 0; i < count; ++i) values[i] = to_float(*matrix.at<T>(0, row, i));
-  };
-  is_fp8(matrix.dtype) ? visit_fp8(matrix.dtype, gather) : visit_float(matrix.dtype, gather);
+  });
 }
 
 void store_row(const Kernels& kernels, const float* values, const View& matrix, std::int64_t row) {

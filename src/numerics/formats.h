@@ -116,4 +116,10 @@ constexpr decltype(auto) visit_fp8(DType dtype, const Function& function) {
   return function(E5M2{});
 }
 
+/// The same for any dtype.
+template <typename Function>
+constexpr decltype(auto) visit_dtype(DType dtype, const Function& function) {
+  return is_fp8(dtype) ? visit_fp8(dtype, function) : visit_float(dtype, function);
+}
+
 }  // namespace octavo

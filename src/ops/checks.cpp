@@ -76,6 +76,13 @@ void Checks::float_view(std::string_view name, const View& view, Shape wanted) c
   shape(name, view, wanted);
 }
 
+void Checks::code_view(std::string_view name, const View& view) const {
+  if (!is_fp8(view.dtype)) {
+    fail<TypeError>(name, " is ", view.dtype, ", but must be float8_e4m3fn or float8_e5m2");
+  }
+  memory(name, view);
+}
+
 void Checks::quantized_view(std::string_view name, const QuantizedView& view) const {
   if (!is_fp8(view.data.dtype)) {
     fail<TypeError>("the data of ", name, " is ", view.data.dtype,
@@ -98,12 +105,22 @@ void Checks::scale(std::string_view name, const View& view, Shape data,
   memory(name, view);
 }
 
-void Checks::output(std::string_view name, const View& view, Shape wanted) const {
-  float_view(name, view, wanted);
+void Checks::writable_rows(std::string_view name, const View& view) const {
   if (view.shape.elements() > 0 && !is_row_major(view)) {
     fail(name, " has a column stride of ", view.strides.column, ", but must be row-major");
   }
   no_overlap("", name, view);
+}
+
+void Checks::output(std::string_view name, const View& view, Shape wanted) const {
+  float_view(name, view, wanted);
+  writable_rows(name, view);
+}
+
+void Checks::code_output(std::string_view name, const View& view, Shape wanted) const {
+  code_view(name, view);
+  shape(name, view, wanted);
+  writable_rows(name, view);
 }
 
 void Checks::product_output(std::string_view name, const View& view, Shape wanted) const {

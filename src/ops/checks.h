@@ -28,12 +28,15 @@ class Checks {
   /// Each of these also wants the view to have memory, aligned for its elements.
   void float_view(std::string_view name, const View& view) const;
   void float_view(std::string_view name, const View& view, Shape wanted) const;
+  void code_view(std::string_view name, const View& view) const;
   void quantized_view(std::string_view name, const QuantizedView& view) const;
   /// The scales of data of that shape.
   void scale(std::string_view name, const View& view, Shape data, Granularity granularity) const;
   /// A row-major float view of the given shape, to be written.
   void output(std::string_view name, const View& view, Shape wanted) const;
-  /// The same, but it may also be column-major.
+  /// The same for FP8 codes.
+  void code_output(std::string_view name, const View& view, Shape wanted) const;
+  /// As `output`, but it may also be column-major.
   void product_output(std::string_view name, const View& view, Shape wanted) const;
   /// Codes to be written, and their scales too unless those are given.
   void quantized_output(std::string_view name, const QuantizedView& view,
@@ -48,6 +51,7 @@ class Checks {
 
  private:
   void memory(std::string_view name, const View& view) const;
+  void writable_rows(std::string_view name, const View& view) const;
 
   std::string_view operation_;
 };

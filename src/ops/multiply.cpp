@@ -23,30 +23,43 @@ void check_sizes(const Checks& check, Shape out, std::int64_t k) {
 }
 
 /// A stack of short matrices that share b wastes less of its tiles as one tall matrix.
-void merge_batches(Operand& a, View& out) {
+void merge_batches(Operand& a, View& out, View& residual) {
   const Shape one_for_each_row = scale_shape(a.codes.shape, Granularity::row);
   const View scales{a.scales.data, DType::float32, one_for_each_row, a.scales.strides};
   const auto tall_codes = as_one_matrix(a.codes);
   const auto tall_scales = as_one_matrix(scales);
   const auto tall_out = as_one_matrix(out);
-  if (!tall_codes || !tall_scales || !tall_out || a.scales.row_shift != 0) return;
+  const auto tall_residual = as_one_matrix(residual);
+  if (!tall_codes || !tall_scales || !tall_out || !tall_residual || a.scales.row_shift != 0) return;
   a.codes = *tall_codes;
   a.scales.strides = tall_scales->strides;
   out = *tall_out;
+  residual = *tall_residual;
 }
 
 bool varies_along_k(const ScaleMap& scales) { return scales.column_shift != 0; }
 
+Finish finish_of(const MatmulOptions& options, const Fusions& fusions) {
+  return {fusions.residual.value_or(View{}), fusions.activation,
+          static_cast<float*>(fusions.amax.value_or(View{}).data),
+          static_cast<const float*>(options.out_scale.value_or(View{}).data)};
+}
+
 }  // namespace
+
+void copy_codes(Call& call, const View& from, const View& to) {
+  if (from.shape.elements() == 0) return;
+  if (reads_better_transposed(from)) {
+    call.run(&Backend::copy_codes, from.transposed(), to.transposed(), Groups{});
+  } else {
+    call.run(&Backend::copy_codes, from, to, Groups{});
+  }
+}
 
 View laid_out_for_gemm(Call& call, const View& codes) {
   if (codes.shape.elements() == 0 || has_aligned_rows(codes)) return codes;
   const View copy = call.take_codes(codes.dtype, codes.shape);
-  if (reads_better_transposed(codes)) {
-    call.run(&Backend::copy_codes, codes.transposed(), copy.transposed(), Groups{});
-  } else {
-    call.run(&Backend::copy_codes, codes, copy, Groups{});
-  }
+  copy_codes(call, codes, copy);
   return copy;
 }
 
@@ -58,7 +71,9 @@ View transposed_and_padded(Call& call, const View& codes, const Groups& groups) 
 }
 
 void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
-              const MatmulOptions& options, Store store, const GroupedAxis& axis) {
+              const MatmulOptions& options, Store store, const GroupedAxis& axis,
+              const Fusions& fusions) {
+  if (fusions.amax) call.run(&Backend::fill, *fusions.amax, 0.0F);
   if (out.shape.elements() == 0) return;
   const Call::Scope scope(call);
   Operand left = a;
@@ -67,7 +82,8 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
   job.adds_to_out = store == Store::add;
   job.groups = axis.groups;
   job.ragged = axis.groups ? axis.ragged : Ragged::none;
-  if (b.codes.shape.batches == 1 && !axis.groups) merge_batches(left, job.out);
+  job.finish = finish_of(options, fusions);
+  if (b.codes.shape.batches == 1 && !axis.groups) merge_batches(left, job.out, job.finish.residual);
   check_sizes(call.check(),
               has_ragged_rows(job.ragged) ? job.groups.padded(out.shape) : job.out.shape,
               b.codes.shape.columns);
@@ -81,7 +97,7 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
   (varies_along_k(b.scales) ? job.b_step_scale : job.column_scale) = b.scales;
   if (job.a_step_scale || job.b_step_scale) {
     job.accumulation = Accumulation::scaled;
-  } else if (options.fast_accumulation) {
+  } else if (options.fast_accumulation && !job.finish) {
     job.accumulation = Accumulation::fast;
   }
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "octavo/matmul.h"
 #include "ops/call.h"
+#include "ops/matmul.h"
 
 namespace octavo {
 
@@ -18,6 +18,9 @@ struct Operand {
 
   static Operand of(const QuantizedView& view) { return {view.data, ScaleMap::of(view)}; }
 };
+
+/// `to` is row-major.
+void copy_codes(Call& call, const View& from, const View& to);
 
 /// Tensor cores take FP8 with K contiguous only, and TMA takes aligned rows only.
 View laid_out_for_gemm(Call& call, const View& codes);
@@ -36,6 +39,6 @@ struct GroupedAxis {
 /// out = a bᵀ + bias. Only the sizes that the kernels can address are checked here.
 void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
               const MatmulOptions& options = {}, Store store = Store::overwrite,
-              const GroupedAxis& axis = {});
+              const GroupedAxis& axis = {}, const Fusions& fusions = {});
 
 }  // namespace octavo

@@ -16,7 +16,13 @@ inline void check_product(const Checks& check, Shape a, Shape b, const View& out
   if (b.batches != 1 && b.batches != a.batches) {
     check.fail("a is ", a, " and b is ", b, ", but b must be one matrix or as many as a");
   }
-  check.output("the output", out, {a.batches, a.rows, b.columns});
+  const Shape result{a.batches, a.rows, b.columns};
+  if (options.out_scale) {
+    check.code_output("an output with an out_scale", out, result);
+    check.scale("the output", *options.out_scale, result, Granularity::tensor);
+  } else {
+    check.output("the output", out, result);
+  }
   if (options.bias) check.vector("bias", *options.bias, b.columns);
 }
 

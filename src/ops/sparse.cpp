@@ -4,6 +4,13 @@
 #include "ops/sparse_casts.h"
 
 namespace octavo {
+namespace {
+
+void refuse_out_scale(const Checks& check, const MatmulOptions& options) {
+  if (options.out_scale) check.fail("a sparse product takes no out_scale; quantize its result");
+}
+
+}  // namespace
 
 void sparsify(const View& x, const SparseView& out, const SparsifyOptions& options,
               const Context& context) {
@@ -29,6 +36,7 @@ void matmul(const SparseView& a, const QuantizedView& b, const View& out,
   const Checks& check = call.check();
   const SparseMatrix matrix = checked_sparse(check, "a", a);
   check.quantized_view("b", b);
+  refuse_out_scale(check, options);
   check_product(check, matrix.shape, b.data.shape, out, options);
   check_second_granularity(check, b.granularity);
   multiply(call, operand_of(matrix), Operand::of(b.transposed()), out, options);
@@ -41,6 +49,7 @@ void matmul_transposed(const QuantizedView& a, const SparseView& weight, const V
   check.quantized_view("a", a);
   const SparseMatrix matrix = checked_sparse(check, "b", weight);
   const auto [batches, features, depth] = matrix.shape;
+  refuse_out_scale(check, options);
   check_product(check, a.data.shape, {batches, depth, features}, out, options);
   if (batches != a.data.shape.batches) {
     check.fail("a is ", a.data.shape, ", but with one sparse b it must be one matrix; flatten it");

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "octavo/view.h"
+#include "plan/finish.h"
 #include "plan/groups.h"
 #include "plan/scale_map.h"
 #include "plan/sparse_matrix.h"
@@ -56,7 +57,7 @@ struct GemmPlan {
 };
 
 /// out = (sum over steps of (a_step_scale * b_step_scale) * (a bᵀ)) * (row_scale * column_scale)
-///       + bias
+///       + bias, and then `finish`
 ///
 /// `out` is not empty, though K may be 0. Any of the four scale maps may be empty.
 struct GemmJob {
@@ -84,6 +85,8 @@ struct GemmJob {
   /// groups.
   Metadata metadata;
   View row_bias;  ///< [1, 1, M], only with metadata and in place of `bias`
+  /// Only for a dense product without groups that isn't `fast`, and overwrites a row-major `out`.
+  Finish finish = {};
 
   constexpr std::int64_t depth() const { return b.shape.columns; }
   constexpr bool is_sparse() const { return static_cast<bool>(metadata); }

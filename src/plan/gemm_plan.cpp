@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "plan/layout.h"
+#include "plan/swizzle.h"
 
 namespace octavo {
 namespace {
@@ -42,6 +43,7 @@ int most_splits(Shape out, std::int64_t steps, std::int64_t clusters_per_ticket)
 }
 
 bool has_instance(int tile_columns, GemmKind kind) {
+  if (kind.finishes) return tile_columns % kSwizzleRowBytes == 0;  // whole slices of FP8
   return !kind.is_sparse || tile_columns == 128 || (tile_columns == 256 && !kind.has_step_scales);
 }
 
@@ -110,7 +112,8 @@ GemmPlan plan_gemm(const GemmJob& job, int multiprocessors) {
   if (has_ragged_rows(job.ragged)) out = {groups, ceil_div(out.rows, groups), out.columns};
   if (job.ragged == Ragged::k) k = k / groups - kGemmStepLength;
   return plan_gemm(out, k, multiprocessors,
-                   {job.ragged, job.is_sparse(), job.accumulation == Accumulation::scaled});
+                   {job.ragged, job.is_sparse(), job.accumulation == Accumulation::scaled,
+                    static_cast<bool>(job.finish)});
 }
 
 }  // namespace octavo

@@ -11,6 +11,7 @@ struct GemmKind {
   Ragged ragged = Ragged::none;
   bool is_sparse = false;
   bool has_step_scales = false;
+  bool finishes = false;
 };
 
 /// The plan with the least predicted time for an output that isn't empty.

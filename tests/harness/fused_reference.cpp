@@ -9,7 +9,7 @@
 namespace octavo {
 
 std::ostream& operator<<(std::ostream& stream, Activation activation) {
-  constexpr std::array kNames{"silu", "gelu", "gelu_tanh", "relu2"};
+  constexpr std::array kNames{"silu", "gelu", "gelu_tanh", "relu2", "relu"};
   return stream << kNames.at(static_cast<std::size_t>(activation));
 }
 

@@ -31,7 +31,7 @@ std::string describe(const ProductCase& c, const GemmPlan& plan) {
               or_none(c.a_step), ", b_step ", or_none(c.b_step), ", row ", or_none(c.row),
               ", column ", or_none(c.column), "\n  bias ", or_none(c.bias),
               c.is_row_bias ? " for the rows" : "", c.has_batches_of_bias ? " for each batch" : "",
-              " in ", c.bias_layout, "; out in ", c.out_layout);
+              " in ", c.bias_layout, "; out in ", c.out_layout, c.finish);
 }
 
 }  // namespace
@@ -113,8 +113,10 @@ Verdict ProductTest::multiply_and_compare(const ProductCase& c, const ProductCod
     const Array zero(DType::float32, {1, 1, 1});
     job.tile_counter = static_cast<std::uint32_t*>(upload(zero, kPacked).data);
   }
+  const FinishCheck finish(device(), c.finish, c.out, random_);
+  job.finish = finish.finish();
   backend()->multiply(job);
-  if (codes.tolerance == 0) return has_values("out", out, wanted);
+  if (codes.tolerance == 0) return finish.verdict(out, wanted);
   const Reals sizes = reference::product(reference::magnitudes(a), reference::magnitudes(b));
   return has_values("out", out, wanted, reference::times(sizes, codes.tolerance));
 }

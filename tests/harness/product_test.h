@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "harness/device_test.h"
+#include "harness/finish_check.h"
 #include "harness/sparse_reference.h"
 
 namespace octavo::test {
@@ -41,6 +42,7 @@ struct ProductCase {
   MaybeScales row = {};
   MaybeScales column = {};
   Layout scale_layout = kPackedColumns;
+  FinishCase finish = {};
 };
 
 struct ProductCodes {

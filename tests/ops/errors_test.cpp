@@ -8,8 +8,8 @@
 #include "harness/device_test.h"
 #include "harness/throws.h"
 #include "octavo/error.h"
-#include "octavo/matmul.h"
 #include "octavo/quantize.h"
+#include "ops/matmul.h"
 
 namespace octavo::test {
 namespace {
@@ -137,6 +137,30 @@ TEST_P(Errors, OfMatmul) {
   EXPECT_TRUE(refuses(matmul_, "bias has 6 values"));
   given_.matmul_options.bias = zeros(DType::e4m3, {1, 1, 8});
   EXPECT_TRUE(refuses<TypeError>(matmul_, "bias is float8_e4m3fn"));
+}
+
+TEST_P(Errors, OfAnFp8Result) {
+  const View codes = zeros(DType::e4m3, {1, 6, 8});
+  const View scale = zeros(DType::float32, {1, 1, 1});
+  given_.out = codes;
+  EXPECT_TRUE(refuses<TypeError>(matmul_, "the output is float8_e4m3fn"));
+  given_.matmul_options.out_scale = scale;
+  EXPECT_TRUE(refuses<TypeError>(matmul_, "an output with an out_scale is float32"));
+  given_.out = codes;
+  given_.matmul_options.out_scale = zeros(DType::float32, {1, 6, 1});
+  EXPECT_TRUE(refuses(matmul_, "the scale of the output has the shape [6, 1]"));
+}
+
+TEST_P(Errors, OfFusions) {
+  const auto with = [this](const Fusions& fusions) -> Operation {
+    return [=, this](const Context& context) {
+      matmul(given_.a, given_.b, given_.out, {}, fusions, context);
+    };
+  };
+  EXPECT_TRUE(refuses(with({.residual = zeros(DType::float16, {1, 6, 9})}), "but must be [6, 8]"));
+  EXPECT_TRUE(refuses(with({.residual = zeros(DType::float16, {1, 6, 8}, kOdd)}), "aligned"));
+  EXPECT_TRUE(refuses(with({.activation = Activation::relu2}), "the activation is relu2"));
+  EXPECT_TRUE(refuses<TypeError>(with({.amax = zeros(DType::float16, {1, 1, 1})}), "is float16"));
 }
 
 TEST_P(Errors, OfOutputsWhoseRowsOverlap) {

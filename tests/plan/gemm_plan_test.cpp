@@ -43,6 +43,15 @@ TEST(GemmPlan, IsValidForAnyShapeAndGpu) {
   }
 }
 
+TEST(GemmPlan, GivesAFinishOnlyTheWidthsThatHaveAnInstance) {
+  for (const int rows : {1, 129, 1 << 14}) {
+    for (const int columns : {1, 64, 192, 576, 14336}) {
+      const int width = plan_gemm({1, rows, columns}, 4096, kH100, {.finishes = true}).tile_columns;
+      EXPECT_TRUE(width == 128 || width == 256) << rows << " x " << columns << " gets " << width;
+    }
+  }
+}
+
 TEST(GemmPlan, FillsTheGpuWithWideTilesForALargeProduct) {
   for (const Shape out : {Shape{1, 8192, 8192}, Shape{1, 16384, 14336}, Shape{1, 16384, 4096}}) {
     const GemmPlan plan = plan_gemm(out, 4096, kH100);

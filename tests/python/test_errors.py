@@ -32,7 +32,8 @@ TYPE_ERRORS = {
     "matmul: a is a Tensor, …octavo.quantize makes one": lambda: matmul(X, B),
     "matmul: b is a Tensor, …octavo.quantize makes one": lambda: matmul(A, W),
     f"matmul: bias is torch.int64, {FLOATS}": lambda: matmul(A, B, torch.arange(5)),
-    f"matmul: out_dtype is torch.float64, {FLOATS}": lambda: matmul(A, B, out_dtype=torch.float64),
+    "matmul: out_dtype is torch.int8, …bfloat16, …e5m2": lambda: matmul(A, B, out_dtype=torch.int8),
+    "matmul: out_scale is a str": lambda: matmul(A, B, out_dtype=E4M3, out_scale="1"),
     f"linear: x is torch.int64, {FLOATS}": lambda: linear(X.long(), W),
     f"linear: weight is torch.float64, {FLOATS}": lambda: linear(X, W.double()),
     "linear: bias is a float, but must be a tensor": lambda: linear(X, W, 1.0),
@@ -66,6 +67,10 @@ VALUE_ERRORS = {
     f"matmul: b has granularity 'row'…{B_ADVICE}": lambda: matmul(A, quantize(W.T)),
     f"matmul: b has granularity (1, 128)…{B_ADVICE}": lambda: matmul(A, quantize(W.T, (1, 128))),
     f"matmul: b has granularity (128, 1)…{B_ADVICE}": lambda: matmul(A, quantize(W.T, (128, 1))),
+    "matmul: out_dtype is …e4m3fn, which needs an out_scale": lambda: matmul(A, B, out_dtype=E4M3),
+    "matmul: an out_scale is given, but out_dtype is …bfloat16": lambda: matmul(A, B, out_scale=1),
+    "matmul: out_scale is 0, …positive": lambda: matmul(A, B, out_dtype=E4M3, out_scale=0),
+    "matmul: out_scale has the shape [6]": lambda: matmul(A, B, out_dtype=E4M3, out_scale=X[0]),
     "matmul: a and b are both float8_e5m2; quantize one of them to float8_e4m3fn": lambda: matmul(
         quantize(X, dtype=E5M2), quantize(W, dtype=E5M2).mT
     ),

@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 import octavo
 from checks import assert_registered_well
 from emulation import E4M3
+from octavo._product import Arguments
 from passes import Inputs, run
 from samples import RECIPES, each, uneven
 
@@ -28,9 +29,16 @@ def test_dequantize():
 def test_matmul():
     a, b = octavo.quantize(uneven(2, 17, 141)), octavo.quantize(uneven(24, 141)).mT
     scales = a.scale, "row", b.scale, "column"
-    assert_registered_well(
-        operators.matmul, a.data, b.data, torch.bfloat16, *scales, torch.randn(24), False
-    )
+    plain = Arguments(a.data, b.data, torch.bfloat16, *scales, torch.randn(24))
+    fused = plain._replace(residual=uneven(2, 17, 24), activation="gelu", finds_amax=True)
+    assert_registered_well(operators.matmul, *plain)
+    assert_registered_well(operators.matmul, *fused)
+    fp8 = fused._replace(out_dtype=E4M3, out_scale=torch.tensor(0.5))
+    assert_registered_well(operators.matmul, *fp8)
+
+
+def test_align_rows():
+    assert_registered_well(operators.align_rows, torch.randn(2, 17, 141).to(E4M3).mT)
 
 
 @each("recipe", RECIPES)

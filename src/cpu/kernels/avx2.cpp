@@ -26,7 +26,7 @@ void load(const void* from, DType dtype, int count, float* values) {
   const auto as = [&]<typename T>(T) {
     load_as(static_cast<const T*>(from), dtype, count, values);
   };
-  is_fp8(dtype) ? visit_fp8(dtype, as) : visit_float(dtype, as);
+  visit_dtype(dtype, as);
 }
 
 template <typename T>

@@ -13,7 +13,7 @@ void load(const void* from, DType dtype, int count, float* values) {
   const auto convert = [&]<typename T>(T) {
     for (int i = 0; i < count; ++i) values[i] = to_float(static_cast<const T*>(from)[i]);
   };
-  is_fp8(dtype) ? visit_fp8(dtype, convert) : visit_float(dtype, convert);
+  visit_dtype(dtype, convert);
 }
 
 void store(const float* values, int count, DType dtype, void* to) {

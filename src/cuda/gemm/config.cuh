@@ -39,7 +39,17 @@ static_assert(kGemmStepLength == kSwizzleRowBytes, "a step is one swizzled row o
 /// With a sparse `a`, b travels in square boxes.
 inline constexpr int kSparseBoxBytes = kSwizzleRowBytes * kSwizzleRowBytes;
 
-template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode, bool Sparse = false>
+/// A thread holds two neighbouring columns of each eight, in two rows eight apart.
+inline constexpr int kGroupColumns = 8;
+inline constexpr int kGroupSums = 4;
+
+enum class Variant : std::uint8_t {
+  plain,
+  sparse,     ///< `a` is 2:4 sparse
+  finishing,  ///< the job has a `finish`, whose code would crowd the other instances' cache
+};
+
+template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode, Variant Kind = Variant::plain>
 struct Config {
   using A = AType;
   using B = BType;
@@ -47,25 +57,27 @@ struct Config {
   static constexpr Accumulation kAccumulation = Mode;
   static constexpr bool kHasStepScales = Mode == Accumulation::scaled;
 
-  static constexpr bool kIsSparse = Sparse;
+  static constexpr bool kIsSparse = Kind == Variant::sparse;
+  static constexpr bool kFinishes = Kind == Variant::finishing;
   /// b's scales change every 128 of K.
-  static constexpr int kScalesPerStep = step_length(Sparse) / kGemmStepLength;
+  static constexpr int kScalesPerStep = step_length(kIsSparse) / kGemmStepLength;
 
   static constexpr int kABytes = kGemmTileRows * kGemmStepLength;
-  static constexpr int kBBytes = Sparse ? 2 * kSparseBoxBytes : TileColumns * kGemmStepLength;
-  static constexpr int kMetadataPieces = Sparse ? kGemmTileRows * kStepMetadataBytes / 16 : 1;
+  static constexpr int kBBytes = kIsSparse ? 2 * kSparseBoxBytes : TileColumns * kGemmStepLength;
+  static constexpr int kMetadataPieces = kIsSparse ? kGemmTileRows * kStepMetadataBytes / 16 : 1;
   /// There is room for a whole 16-bit tile on its way out, in slices whose rows have 128 bytes. The
   /// widest sparse one needs half of that for its stages.
-  static constexpr int kOutputSlices = Sparse ? 2 : TileColumns * 2 / kSwizzleRowBytes;
+  static constexpr int kOutputSlices = kIsSparse ? 2 : TileColumns * 2 / kSwizzleRowBytes;
   static constexpr int kSliceBytes = kGemmTileRows * kSwizzleRowBytes;
   /// As many as fit beside that and the scales. For the sparse ones, see sparse_sum.cuh.
   static constexpr int kStages =
-      Sparse ? 2 + TileColumns / 128
-             : (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) /
-                   (kABytes + kBBytes);
-  static constexpr int kASlots = Sparse ? 3 : kStages;
+      kIsSparse ? 2 + TileColumns / 128
+                : (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) /
+                      (kABytes + kBBytes);
+  static constexpr int kASlots = kIsSparse ? 3 : kStages;
   /// Whether a sparse step's two stages are halves of K, for the widest `wgmma`, and not pieces.
-  static constexpr bool kStagesSplitK = Sparse && TileColumns == 256 && Mode == Accumulation::fast;
+  static constexpr bool kStagesSplitK =
+      kIsSparse && TileColumns == 256 && Mode == Accumulation::fast;
 
   static constexpr int kPieces = pieces_of_tile(TileColumns);
   static constexpr int kPieceColumns = TileColumns / kPieces;
@@ -76,12 +88,23 @@ struct Config {
   /// A consumer thread's share of the tile, in the layout of `wgmma`.
   using Totals = float[TileColumns / 2];
   using PieceSums = float[kPieceColumns / 2];
+
+  /// Calls `function(T{})` with the output's element type.
+  template <typename Function>
+  static constexpr void visit_output(DType dtype, const Function& function) {
+    if constexpr (kFinishes) {
+      visit_dtype(dtype, function);
+    } else {
+      visit_float(dtype, function);
+    }
+  }
 };
 
 struct Parameters {
   CUtensorMap a_map;
   CUtensorMap b_map;
   CUtensorMap out_map;
+  CUtensorMap residual_map;
   GemmJob job;  ///< its `out` is the order's destination, turned to be row-major
   TileOrder order;
   int a_box_rows;
@@ -113,6 +136,12 @@ struct SharedMemory {
     float bias;
   };
 
+  struct alignas(16) FinishTerms {
+    int rows;  ///< of the output, from the tile's corner on; not positive for a tile below it
+    int columns;
+    float multiplier;  ///< for an FP8 result
+  };
+
   // Swizzled boxes come first, because their sizes keep the alignment.
   std::uint8_t a[Config::kASlots][Config::kABytes];
   std::uint8_t b[kStages][Config::kBBytes];
@@ -128,8 +157,11 @@ struct SharedMemory {
   Ring<kStages> stage_ring;    ///< guards a and b
   Ring<kTileSlots> tile_ring;  ///< guards tiles
   ScaleRing scale_ring;        ///< guards step_scales
-  /// Full when the terms have come and the slices have left. Released with new slices.
+  /// Full when the terms have come and the slices have left, or hold a residual. Released with new
+  /// slices, or for more of the residual.
   OutputRing output_ring;
+
+  FinishTerms finish_terms;
 };
 
 /// A consumer thread has two rows, eight apart. This puts them side by side, for one load.

@@ -1,5 +1,5 @@
 // The warp that does the epilogue's errands in global memory, so that the consumers never wait for
-// it: it fetches a tile's scales and bias, and sends the finished tile out.
+// it: it fetches a tile's scales, bias and residual, and sends the finished tile out.
 #pragma once
 
 #include "cuda/gemm/loaders.cuh"
@@ -15,11 +15,15 @@ class Courier {
   __device__ void run() {
     for_each_tile(shared_, [&](const Tile& tile) {
       if (parameters_.has_terms) fetch_terms(tile);
+      if constexpr (Config::kFinishes) {
+        fetch_finish_terms(tile);
+        if (job_.finish.residual.data != nullptr) fetch_residual(tile);
+      }
 #pragma unroll 1
       for (int sent = 0; sent < Config::kTileColumns; sent += kSlices * slice_columns()) {
         collect_slices();
 #pragma unroll 1
-        for (int i = 0; i < kSlices; ++i) {
+        for (int i = 0; i < filled_slices(); ++i) {
           send_slice(shared_.slices[i], tile, tile.column + sent + i * slice_columns());
         }
       }
@@ -31,6 +35,10 @@ class Courier {
   static constexpr int kSlices = Config::kOutputSlices;
 
   __device__ int slice_columns() const { return kSwizzleRowBytes / element_bytes(job_.out.dtype); }
+
+  __device__ int filled_slices() const {
+    return Config::kFinishes && is_fp8(job_.out.dtype) ? kSlices / 2 : kSlices;
+  }
 
   __device__ void fetch_terms(const Tile& tile) {
     const bool is_blank = tile.b_batch == Tile::kBlank;
@@ -72,6 +80,38 @@ class Courier {
     });
   }
 
+  __device__ void fetch_finish_terms(const Tile& tile) {
+    const float* const scale = job_.finish.out_scale;
+    if (ptx::lane() == 0) {
+      shared_.finish_terms = {static_cast<int>(job_.out.shape.rows) - tile.out_row,
+                              static_cast<int>(job_.out.shape.columns) - tile.column,
+                              scale == nullptr ? 1.0F : 1.0F / *scale};
+    }
+    __syncwarp();
+  }
+
+  /// It comes through the slices, while the main loop runs. Of float32 they hold only half, so the
+  /// consumers wait for the other half.
+  __device__ void fetch_residual(const Tile& tile) {
+    const int columns = kSwizzleRowBytes / element_bytes(job_.finish.residual.dtype);
+    ptx::Barrier& landed = shared_.output_ring.full[0];
+    wait_for_slices_to_leave();
+#pragma unroll 1
+    for (int fetched = 0; fetched < Config::kTileColumns; fetched += kSlices * columns) {
+      if (fetched > 0) collect_slices();
+      if (ptx::elect_one()) {
+        landed.expect(sizeof(shared_.slices));
+#pragma unroll 1
+        for (int i = 0; i < kSlices; ++i) {
+          ptx::load_box(shared_.slices[i], parameters_.residual_map,
+                        {tile.column + fetched + i * columns, tile.out_row, tile.out_batch},
+                        landed);
+        }
+      }
+      __syncwarp();
+    }
+  }
+
   __device__ static void wait_for_slices_to_leave() {
     if (ptx::elect_one()) ptx::wait_for_stores_to_read();
     __syncwarp();
@@ -100,8 +140,8 @@ class Courier {
 
   __device__ void send(const std::uint8_t* box, ptx::BoxOrigin at, int box_rows) const {
     if (!parameters_.stores_by_tma) {
-      visit_float(job_.out.dtype,
-                  [&]<typename Out>(Out) { send_unaligned<Out>(box, at, box_rows); });
+      Config::visit_output(job_.out.dtype,
+                           [&]<typename Out>(Out) { send_unaligned<Out>(box, at, box_rows); });
     } else if (ptx::elect_one()) {
       if (job_.adds_to_out) {
         ptx::add_box(parameters_.out_map, at, box);
@@ -125,12 +165,12 @@ class Courier {
       const auto value = [&](int row) {
         return *reinterpret_cast<const Out*>(box + swizzled_offset(row, column * sizeof(Out)));
       };
-      if (job_.adds_to_out) {
-#pragma unroll 1
-        for (int row = 0; row < rows; ++row, to += out.strides.row) ptx::add_to(to, value(row));
-      } else {
+      if (Config::kFinishes || !job_.adds_to_out) {
 #pragma unroll 8
         for (int row = 0; row < rows; ++row, to += out.strides.row) *to = value(row);
+      } else if constexpr (!Fp8<Out>) {
+#pragma unroll 1
+        for (int row = 0; row < rows; ++row, to += out.strides.row) ptx::add_to(to, value(row));
       }
     }
     __syncwarp();

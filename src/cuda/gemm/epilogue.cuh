@@ -2,8 +2,12 @@
 // The courier takes them from there while the next tile's main loop runs.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/gemm/config.cuh"
+#include "cuda/gemm/finisher.cuh"
 #include "cuda/ptx/convert.cuh"
+#include "numerics/scale_rule.h"
 
 namespace octavo::cuda::gemm {
 
@@ -21,7 +25,11 @@ class Epilogue {
       steer_register_banks(totals);
     }
     shared_.output_ring.wait_until_full(at_);
-    if (parameters_.has_terms) {
+    if constexpr (Config::kFinishes) {
+      apply_terms(totals);
+      Finisher<Config>(parameters_.job.finish, shared_, warp_row_).run(totals, at_);
+      visit_dtype(parameters_.job.out.dtype, [&]<typename Out>(Out) { hand_over<Out>(totals); });
+    } else if (parameters_.has_terms) {
       apply_terms(totals);
       visit_float(parameters_.job.out.dtype, [&]<typename Out>(Out) { hand_over<Out>(totals); });
     } else {
@@ -30,10 +38,6 @@ class Epilogue {
   }
 
  private:
-  /// A thread holds two neighbouring columns of each eight, in two rows eight apart.
-  static constexpr int kGroupColumns = 8;
-  static constexpr int kGroupSums = 4;
-
   /// Never runs. But a pair that is stored starts in an even register, so this puts each total in
   /// the other bank than its sum. In a dense product ptxas finds that by itself.
   __device__ void steer_register_banks(const Totals& totals) const {
@@ -76,16 +80,21 @@ class Epilogue {
   template <typename Out, int Column = 0>
   __device__ void hand_over(const Totals& totals) {
     constexpr int kSliceColumns = kSwizzleRowBytes / sizeof(Out);
-    constexpr int kSlices = Config::kOutputSlices;
+    constexpr int kSlices = std::min(Config::kOutputSlices, Config::kTileColumns / kSliceColumns);
     const auto values = [&](int slice) { return &totals[(Column + slice * kSliceColumns) / 2]; };
-    if (parameters_.transposes) {
+    const auto own_rows = [&](int slice) {
+      return &shared_.slices[slice][warp_row_ * kSwizzleRowBytes];
+    };
+    if constexpr (Fp8<Out>) {
+      const float multiplier = shared_.finish_terms.multiplier;
+#pragma unroll
+      for (int i = 0; i < kSlices; ++i) stage_codes<Out>(own_rows(i), values(i), multiplier);
+    } else if (!Config::kFinishes && parameters_.transposes) {
 #pragma unroll
       for (int i = 0; i < kSlices; ++i) stage_transposed<Out>(shared_.slices[i], values(i));
     } else {
 #pragma unroll
-      for (int i = 0; i < kSlices; ++i) {
-        stage<Out>(&shared_.slices[i][warp_row_ * kSwizzleRowBytes], values(i));
-      }
+      for (int i = 0; i < kSlices; ++i) stage<Out>(own_rows(i), values(i));
     }
     shared_.output_ring.release(at_);
     at_.advance();
@@ -102,14 +111,25 @@ class Epilogue {
     for (int byte = 0; byte < kSwizzleRowBytes; byte += 32) {
       const float* const v = values + byte / sizeof(Out) / 2;
       if constexpr (std::is_same_v<Out, float>) {
-        std::uint8_t* const upper = rows + swizzled_offset(lane / 4, byte + lane % 4 * 8);
+        std::uint8_t* const upper = rows + pair_offset(lane, byte, sizeof(Out));
         // Adding 0 makes a copy. Stored straight from the totals, pairs would tie each total to the
         // register bank of the sum that is added to it, which slows the main loop by 4%.
         *reinterpret_cast<float2*>(upper) = {v[0] + 0.0F, v[1] + 0.0F};
-        *reinterpret_cast<float2*>(upper + 8 * kSwizzleRowBytes) = {v[2] + 0.0F, v[3] + 0.0F};
+        *reinterpret_cast<float2*>(upper + kLowerPairBytes) = {v[2] + 0.0F, v[3] + 0.0F};
       } else {
-        ptx::store_matrices(rows + swizzled_offset(lane % 16, byte + lane / 16 * 16), pack<Out>(v));
+        ptx::store_matrices(rows + matrix_row_offset(lane, byte), pack<Out>(v));
       }
+    }
+  }
+
+  template <Fp8 Out>
+  __device__ static void stage_codes(std::uint8_t* rows, const float* values, float multiplier) {
+#pragma unroll
+    for (int i = 0; i < kSwizzleRowBytes / 2; i += 2) {
+      const int upper = pair_offset(ptx::lane(), i / kGroupSums * kGroupColumns, sizeof(Out));
+      *reinterpret_cast<std::uint16_t*>(rows + upper + i / 2 % 2 * kLowerPairBytes) =
+          ptx::pack_pair<Out>(infinity_to_nan(values[i]) * multiplier,
+                              infinity_to_nan(values[i + 1]) * multiplier);
     }
   }
 

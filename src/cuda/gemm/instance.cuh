@@ -15,7 +15,28 @@ constexpr Instance instance_of() {
   return {gemm::kernel<Config>, sizeof(gemm::SharedMemory<Config>)};
 }
 
-/// These are compiled apart, so that both tables build at once.
+template <int TileColumns, typename A, typename B, gemm::Variant Kind>
+Instance instance_for_accumulation(Accumulation accumulation) {
+  using enum Accumulation;
+  if constexpr (Kind == gemm::Variant::plain) {
+    if (accumulation == fast) return instance_of<gemm::Config<TileColumns, A, B, fast>>();
+  }
+  if (accumulation == scaled) return instance_of<gemm::Config<TileColumns, A, B, scaled, Kind>>();
+  return instance_of<gemm::Config<TileColumns, A, B, promoted, Kind>>();
+}
+
+template <int TileColumns, gemm::Variant Kind = gemm::Variant::plain>
+Instance dense_instance_for(const GemmJob& job) {
+  const Accumulation mode = job.accumulation;
+  if (job.a.dtype == DType::e5m2)
+    return instance_for_accumulation<TileColumns, E5M2, E4M3, Kind>(mode);
+  if (job.b.dtype == DType::e5m2)
+    return instance_for_accumulation<TileColumns, E4M3, E5M2, Kind>(mode);
+  return instance_for_accumulation<TileColumns, E4M3, E4M3, Kind>(mode);
+}
+
+// These are compiled apart, so that the tables build at once.
 Instance sparse_instance_for(const GemmJob& job);
+Instance finishing_instance_for(const GemmJob& job);
 
 }  // namespace octavo::cuda

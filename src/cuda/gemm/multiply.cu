@@ -7,29 +7,15 @@
 namespace octavo::cuda {
 namespace {
 
-template <int TileColumns, typename A, typename B>
-Instance instance_for_accumulation(const GemmJob& job) {
-  using enum Accumulation;
-  if (job.accumulation == fast) return instance_of<gemm::Config<TileColumns, A, B, fast>>();
-  if (job.accumulation == scaled) return instance_of<gemm::Config<TileColumns, A, B, scaled>>();
-  return instance_of<gemm::Config<TileColumns, A, B, promoted>>();
-}
-
-template <int TileColumns>
-Instance instance_for_formats(const GemmJob& job) {
-  if (job.a.dtype == DType::e5m2) return instance_for_accumulation<TileColumns, E5M2, E4M3>(job);
-  if (job.b.dtype == DType::e5m2) return instance_for_accumulation<TileColumns, E4M3, E5M2>(job);
-  return instance_for_accumulation<TileColumns, E4M3, E4M3>(job);
-}
-
 /// Four widths, three pairs of formats and three accumulations. The cluster's size and the
 /// output's type are run-time choices, because neither touches the inner loop's registers.
 Instance instance_for(const GemmJob& job) {
   if (job.is_sparse()) return sparse_instance_for(job);
-  if (job.plan.tile_columns == 256) return instance_for_formats<256>(job);
-  if (job.plan.tile_columns == 192) return instance_for_formats<192>(job);
-  if (job.plan.tile_columns == 128) return instance_for_formats<128>(job);
-  return instance_for_formats<64>(job);
+  if (job.finish) return finishing_instance_for(job);
+  if (job.plan.tile_columns == 256) return dense_instance_for<256>(job);
+  if (job.plan.tile_columns == 192) return dense_instance_for<192>(job);
+  if (job.plan.tile_columns == 128) return dense_instance_for<128>(job);
+  return dense_instance_for<64>(job);
 }
 
 /// TMA clips a store at the edge of the output only in whole pieces of 16 bytes.
@@ -45,12 +31,17 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   View& out = parameters.job.out = TileOrder::destination(job);
   parameters.transposes = reads_better_transposed(out);
   if (parameters.transposes) out = out.transposed();
-  if (job.plan.splits > 1) parameters.job.adds_to_out = false;
+  if (job.plan.splits > 1) {
+    // `sum_splits` does these.
+    parameters.job.adds_to_out = false;
+    parameters.job.finish = {};
+  }
   if (job.bias.shape.batches == 1) parameters.job.bias.strides.batch = 0;
   // TMA is slow to fill rows with zeros. Left as they are, they give results that nobody stores.
   parameters.a_box_rows = static_cast<int>(std::min<std::int64_t>(job.a.shape.rows, kGemmTileRows));
-  parameters.has_terms =
-      job.row_scale || job.column_scale || job.bias.data != nullptr || job.row_bias.data != nullptr;
+  const Finish& finish = parameters.job.finish;
+  parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr ||
+                         job.row_bias.data != nullptr || finish;
   parameters.stores_by_tma = can_store_by_tma(out);
   if (job.a.shape.columns > 0) {
     parameters.a_map = make_tensor_map(job.a, parameters.a_box_rows);
@@ -61,6 +52,9 @@ gemm::Parameters parameters_for(const GemmJob& job) {
     parameters.out_map = make_tensor_map(
         out, parameters.transposes ? kSwizzleRowBytes / element_bytes(out.dtype) : kGemmTileRows);
   }
+  if (finish.residual.data != nullptr) {
+    parameters.residual_map = make_tensor_map(finish.residual, kGemmTileRows);
+  }
   return parameters;
 }
 
@@ -68,13 +62,14 @@ gemm::Parameters parameters_for(const GemmJob& job) {
 
 void multiply(const GemmJob& job, cudaStream_t stream) {
   const GemmPlan& plan = job.plan;
-  const Instance instance = instance_for(job);
+  const gemm::Parameters parameters = parameters_for(job);
+  const Instance instance = instance_for(parameters.job);
   launch(instance.kernel,
          {.blocks = std::int64_t{plan.clusters} * plan.cluster_size,
           .threads = gemm::kThreads,
           .shared_bytes = instance.shared_bytes,
           .cluster_size = plan.cluster_size},
-         stream, parameters_for(job));
+         stream, parameters);
   if (plan.splits > 1) sum_splits(job, stream);
 }
 

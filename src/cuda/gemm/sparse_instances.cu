@@ -5,7 +5,8 @@ namespace octavo::cuda {
 namespace {
 
 template <int TileColumns, typename B, Accumulation Mode>
-constexpr Instance kSparse = instance_of<gemm::Config<TileColumns, E4M3, B, Mode, true>>();
+constexpr Instance kSparse =
+    instance_of<gemm::Config<TileColumns, E4M3, B, Mode, gemm::Variant::sparse>>();
 
 /// Only the narrower tile has room for step scales.
 template <typename B>

@@ -1,6 +1,7 @@
+#include "cuda/gemm/finisher.cuh"
 #include "cuda/gemm/sum_splits.h"
 #include "cuda/runtime/launch.cuh"
-#include "numerics/formats.h"
+#include "numerics/scale_rule.h"
 #include "plan/divisor.h"
 #include "plan/layout.h"
 
@@ -17,29 +18,64 @@ struct Parameters {
   Divisor row_pieces;
   View out;
   bool adds_to_out;
+  Finish finish;
 };
 
-template <typename Out>
+using Sums = float[kPartialSumColumns];
+
+/// Of which the first `count` lie in the output. Whole warps come here.
+__device__ void finish_sums(const Finish& finish, std::uint32_t row, std::uint32_t column,
+                            int count, Sums& sums) {
+  if (finish.residual.data != nullptr) {
+    visit_float(finish.residual.dtype, [&]<typename T>(T) {
+#pragma unroll
+      for (int i = 0; i < kPartialSumColumns; ++i) {
+        if (i < count) sums[i] += to_float(*finish.residual.at<const T>(0, row, column + i));
+      }
+    });
+  }
+  gemm::activate_all(finish, sums);
+  if (finish.amax != nullptr) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kPartialSumColumns; ++i) {
+      if (i < count) largest = ptx::max_or_nan(largest, fabsf(sums[i]));
+    }
+    gemm::raise_amax_by_warp(finish.amax, largest);
+  }
+  if (finish.out_scale != nullptr) {
+    const float multiplier = 1.0F / *finish.out_scale;
+#pragma unroll
+    for (float& sum : sums) sum = infinity_to_nan(sum) * multiplier;
+  }
+}
+
+template <typename Out, bool Finishes>
 __global__ void sum_splits_kernel(const __grid_constant__ Parameters parameters) {
   const std::uint32_t piece = blockIdx.x * kThreads + threadIdx.x;
   const std::uint32_t column = parameters.row_pieces.remainder(piece) * kPartialSumColumns;
-  Out* const to = parameters.out.at<Out>(0, parameters.row_pieces.quotient(piece), column);
+  const std::uint32_t row = parameters.row_pieces.quotient(piece);
+  Out* const to = parameters.out.at<Out>(0, row, column);
+  // A thread past the end sums and writes nothing, but its warp needs it for the amax.
+  const bool exists = piece < parameters.split_pieces;
+  const int splits = exists ? parameters.splits : 0;
+  const int count = exists ? static_cast<int>(parameters.out.shape.columns - column) : 0;
   wait_for_earlier_kernels();
-  if (piece >= parameters.split_pieces) return;
 
-  float sums[kPartialSumColumns] = {};
+  Sums sums = {};
   const float4* from = parameters.partial_sums + piece;
 #pragma unroll 4
-  for (int split = 0; split < parameters.splits; ++split, from += parameters.split_pieces) {
+  for (int split = 0; split < splits; ++split, from += parameters.split_pieces) {
     const float4 part = *from;
     sums[0] += part.x;
     sums[1] += part.y;
     sums[2] += part.z;
     sums[3] += part.w;
   }
+  if constexpr (Finishes) finish_sums(parameters.finish, row, column, count, sums);
 #pragma unroll
   for (int i = 0; i < kPartialSumColumns; ++i) {
-    if (column + i >= parameters.out.shape.columns) return;
+    if (i >= count) return;
     const Out sum = from_float<Out>(sums[i]);
     Out& out = to[i * parameters.out.strides.column];
     out = parameters.adds_to_out ? from_float<Out>(to_float(out) + to_float(sum)) : sum;
@@ -57,9 +93,10 @@ void sum_splits(const GemmJob& job, cudaStream_t stream) {
                               static_cast<std::uint32_t>(shape.rows) * row_pieces,
                               Divisor(row_pieces),
                               job.out,
-                              job.adds_to_out};
-  visit_float(job.out.dtype, [&]<typename Out>(Out) {
-    launch(sum_splits_kernel<Out>,
+                              job.adds_to_out,
+                              job.finish};
+  visit_dtype(job.out.dtype, [&]<typename Out>(Out) {
+    launch(job.finish ? sum_splits_kernel<Out, true> : sum_splits_kernel<Out, Fp8<Out>>,
            {.blocks = ceil_div(parameters.split_pieces, kThreads), .threads = kThreads}, stream,
            parameters);
   });

@@ -6,7 +6,8 @@
 
 namespace octavo::cuda {
 
-/// Finishes a split product: adds up its partial sums, always in the same order, into its output.
+/// Completes a split product: adds up its partial sums, always in the same order, and takes them
+/// through its `finish` into its output.
 void sum_splits(const GemmJob& job, cudaStream_t stream);
 
 }  // namespace octavo::cuda

@@ -21,6 +21,14 @@ class Barrier {
                                            ::cuda::ptx::space_shared, &state_, bytes);
   }
 
+  /// Adds bytes to the phase without arriving. An arrival must still be to come.
+  __device__ void expect(std::uint32_t bytes) {
+    asm volatile(
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+
   /// Arrives once this thread's earlier `copy_async` calls have landed.
   __device__ void arrive_after_copies() { ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
 

@@ -1,0 +1,24 @@
+// What the graph rewriter asks of a product, beyond the public `matmul`.
+#pragma once
+
+#include <optional>
+
+#include "numerics/activation.h"
+#include "octavo/matmul.h"
+
+namespace octavo {
+
+/// The result becomes activation(a b + bias + residual), before any out_scale.
+struct Fusions {
+  std::optional<View> residual = {};  ///< of the output's shape, with aligned rows
+  std::optional<Activation> activation = {};
+  std::optional<View> amax = {};  ///< one float32, which gets the result's largest magnitude
+};
+
+void matmul(const QuantizedView& a, const QuantizedView& b, const View& out,
+            const MatmulOptions& options, const Fusions& fusions, const Context& context);
+
+/// Copies codes of any strides into a row-major `to`, so that several products can share the copy.
+void copy_codes(const View& from, const View& to, const Context& context);
+
+}  // namespace octavo

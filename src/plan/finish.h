@@ -1,0 +1,24 @@
+// What a product may do to its sums after the scales and the bias.
+#pragma once
+
+#include <optional>
+
+#include "numerics/activation.h"
+#include "octavo/view.h"
+
+namespace octavo {
+
+/// result = activation(sums + residual), in float32. Each part may be absent.
+struct Finish {
+  View residual;  ///< of the output's shape, with aligned rows; absent if its data is null
+  std::optional<Activation> activation;  ///< any but `relu2`
+  float* amax = nullptr;                 ///< is raised to the result's largest magnitude
+  /// Set if the output is FP8. The result is then cast as `quantize` casts with a given scale.
+  const float* out_scale = nullptr;
+
+  constexpr explicit operator bool() const {
+    return residual.data != nullptr || activation || amax != nullptr || out_scale != nullptr;
+  }
+};
+
+}  // namespace octavo
