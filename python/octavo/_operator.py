@@ -36,7 +36,12 @@ def is_direct(tensors: list[Any]) -> bool:
 
 
 def operator(
-    schema: str, outputs: Callable[..., Any], *, differentiable: bool = False, operation: str = ""
+    schema: str,
+    outputs: Callable[..., Any],
+    *,
+    differentiable: bool = False,
+    operation: str = "",
+    one_device: bool = True,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Registers a function under `schema`. `outputs` takes its arguments and only allocates.
 
@@ -48,7 +53,8 @@ def operator(
 
     def outputs_on_one_device(*arguments: Any) -> Any:
         # One meta tensor brings a call here, which would hand back memory that nothing wrote.
-        check_one_device(operation or layer, *arguments)
+        if one_device:
+            check_one_device(operation or layer, *arguments)
         return outputs(*arguments)
 
     def register(function: Callable[..., Any]) -> Callable[Arguments, Result]:
