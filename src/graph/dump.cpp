@@ -18,11 +18,6 @@ std::string list_text(const std::vector<Integer>& numbers) {
   return text(Lengths(numbers.begin(), numbers.end()));
 }
 
-std::string name_of(Activation activation) {
-  constexpr std::array kNames{"silu", "gelu", "gelu_tanh", "relu2", "relu"};
-  return kNames.at(static_cast<std::size_t>(activation));
-}
-
 std::string name_of(Granularity granularity) {
   constexpr std::array kNames{"tensor", "row", "column", "row_tile", "column_tile", "block"};
   return kNames.at(static_cast<std::size_t>(granularity));
@@ -63,14 +58,14 @@ Words words(const ScaledProduct& product) {
       " a=" + name_of(product.a_granularity) + " b=" + name_of(product.b_granularity);
   if (product.has_bias) attributes += " bias";
   if (product.has_residual) attributes += " residual";
-  if (product.activation) attributes += " " + name_of(*product.activation);
+  if (product.activation) attributes += " " + text(*product.activation);
   if (product.has_out_scale) attributes += " out_scale";
   return {"scaled_product", attributes};
 }
 
 Words words(const Constant& number) { return {"constant", " value=" + number_text(number.value)}; }
 Words words(const Transpose& view) { return {"transpose", " axes=" + list_text(view.axes)}; }
-Words words(const Activate& activate) { return {name_of(activate.kind)}; }
+Words words(const Activate& activate) { return {text(activate.kind)}; }
 Words words(Reshape) { return {"reshape"}; }
 Words words(Broadcast) { return {"broadcast"}; }
 Words words(Copy) { return {"copy"}; }
@@ -82,6 +77,11 @@ Words words(Product) { return {"product"}; }
 Words words(ProductAmax) { return {"product_amax"}; }
 
 }  // namespace
+
+std::string text(Activation activation) {
+  constexpr std::array kNames{"silu", "gelu", "gelu_tanh", "relu2", "relu"};
+  return kNames.at(static_cast<std::size_t>(activation));
+}
 
 std::string dump(const Graph& graph, Value value) {
   const Node& node = graph[value];

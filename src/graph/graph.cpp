@@ -23,6 +23,16 @@ const Type& Graph::type_of(Value value) const {
   return *type;
 }
 
+std::vector<bool> find_live_nodes(const Graph& graph) {
+  std::vector<bool> live(graph.size());
+  for (Value value = graph.size() - 1; value >= 0; --value) {
+    if (graph[value].as<Outside>() != nullptr) live[value] = true;
+    if (!live[value]) continue;
+    for (const Value operand : graph[value].operands) live[operand] = true;
+  }
+  return live;
+}
+
 bool is_view(const Operation& operation) {
   return std::holds_alternative<Transpose>(operation) ||
          std::holds_alternative<Reshape>(operation) || std::holds_alternative<Slice>(operation) ||

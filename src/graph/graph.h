@@ -47,6 +47,9 @@ class Graph {
   std::vector<Node> nodes_;
 };
 
+/// For each value, whether it is an `Outside`, or one depends on it.
+std::vector<bool> find_live_nodes(const Graph& graph);
+
 bool is_view(const Operation& operation);
 
 /// The strides that a view of `operand` with that shape really has. Empty for a reshape that can't
@@ -54,6 +57,8 @@ bool is_view(const Operation& operation);
 std::optional<Lengths> strides_of_view(const Operation& view, const Type& operand,
                                        const Lengths& shape);
 
+/// Such as "gelu_tanh".
+std::string text(Activation activation);
 /// Such as "%7 = transpose(%6) axes=[1, 0] : e4m3[s0, 4096]{1, s0}".
 std::string dump(const Graph& graph, Value value);
 /// A line for each node.

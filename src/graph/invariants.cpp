@@ -54,16 +54,6 @@ Fault find_dequantize(const Graph& graph, Value value) {
   return graph[value].as<Dequantize>() != nullptr ? "no front end can run a dequantize" : "";
 }
 
-std::vector<bool> find_live_nodes(const Graph& graph) {
-  std::vector<bool> live(graph.size());
-  for (Value value = graph.size() - 1; value >= 0; --value) {
-    if (graph[value].as<Outside>() != nullptr) live[value] = true;
-    if (!live[value]) continue;
-    for (const Value operand : graph[value].operands) live[operand] = true;
-  }
-  return live;
-}
-
 }  // namespace
 
 VerifierError::VerifierError(std::string_view culprit, const Graph& graph, Value value,
