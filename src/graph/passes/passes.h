@@ -1,0 +1,59 @@
+// The passes, each with the invariants that it needs and those that it keeps.
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include "graph/invariants.h"
+
+namespace octavo::graph {
+
+class Rewriter;
+
+class Invariants {
+ public:
+  constexpr Invariants(std::initializer_list<Invariant> invariants = {}) {
+    for (const Invariant invariant : invariants) bits_ |= 1U << static_cast<unsigned>(invariant);
+  }
+
+  constexpr bool has(Invariant invariant) const {
+    return (*this & Invariants{invariant}).bits_ != 0;
+  }
+
+  friend constexpr Invariants operator&(Invariants left, Invariants right) {
+    left.bits_ &= right.bits_;
+    return left;
+  }
+  friend constexpr Invariants operator|(Invariants left, Invariants right) {
+    left.bits_ |= right.bits_;
+    return left;
+  }
+
+ private:
+  unsigned bits_ = 0;
+};
+
+struct Pass {
+  std::string_view name;
+  void (*run)(Rewriter&) = nullptr;
+  Invariants needs = {};
+  /// These hold afterwards if they held before.
+  Invariants keeps = {};
+  /// These hold afterwards in any case, which makes it their normalizing pass.
+  Invariants restores = {};
+};
+
+extern const Pass kCancelViews;
+extern const Pass kFoldConstants;
+extern const Pass kShareRepeats;
+extern const Pass kMoveViews;
+extern const Pass kFoldScales;
+extern const Pass kFuseEpilogues;
+extern const Pass kFuseAmax;
+extern const Pass kFuseFp8Results;
+
+extern const Pass kFormProducts;
+extern const Pass kNormalizeLayouts;
+extern const Pass kDropDeadNodes;
+
+}  // namespace octavo::graph

@@ -1,0 +1,68 @@
+// How a pass changes a graph: it reads the old one, and builds a new one node by node.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "graph/builder.h"
+
+namespace octavo::graph {
+
+/// Why a product stays as it is.
+struct Refusal {
+  bool has_fp8_operand = false;
+  std::string reason;
+};
+
+/// As a `Builder`, it adds to the new graph. A value called `old` is one of the old graph.
+class Rewriter : public Builder {
+ public:
+  /// Gives the new value that takes an old one's place, or nothing to keep the node. It may add
+  /// nodes either way.
+  using Rule = std::function<std::optional<Value>(Value old)>;
+  /// Takes the place of a node that no kept node reads.
+  static constexpr Value kDropped = -1;
+
+  Rewriter(const Graph& before, Graph& after);
+
+  const Graph& before() const { return before_; }
+
+  /// Asks `rule` about each node in turn. A kept view gets the strides that now follow from its
+  /// operand's.
+  void apply(const Rule& rule);
+  /// `order` has every old value, each after its operands.
+  void apply(const Rule& rule, std::span<const Value> order);
+  /// If not, the new graph has only gained dead nodes, and can be thrown away.
+  bool changed() const { return changed_; }
+
+  /// The new value in the place of an old one that has had its turn.
+  Value moved(Value old) const { return moved_[old]; }
+  std::vector<Value> moved_operands(Value old) const;
+  /// Adds nothing if `value` has that shape, or that dtype, already.
+  Value as_shape(Value value, const Lengths& shape);
+  Value as_dtype(Value value, DType dtype);
+
+  /// The new node that does the work of an old product, perhaps with more.
+  Value successor(Value old_product) const;
+  void set_successor(Value old_product, Value product) { successors_[old_product] = product; }
+
+  void refuse(Value old_product, Refusal refusal) { refusals_[old_product] = std::move(refusal); }
+  const Refusal* refusal(Value old_product) const;
+
+ private:
+  void visit(const Rule& rule, Value old);
+  Value keep(Value old);
+
+  const Graph& before_;
+  std::vector<Value> moved_;
+  std::vector<std::optional<Value>> successors_;
+  std::unordered_map<Value, Refusal> refusals_;
+  bool changed_ = false;
+};
+
+}  // namespace octavo::graph

@@ -1,0 +1,27 @@
+// Who reads a value, seen through the nodes that only hand its elements on.
+#pragma once
+
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace octavo::graph {
+
+/// Reshapes, copies and casts between the wider dtypes hand elements on in row-major order.
+class Uses {
+ public:
+  explicit Uses(const Graph& graph);
+
+  /// The node that computed the elements of `value`.
+  Value source(Value value) const { return sources_[value]; }
+  /// How many operands of other nodes are `value`, or are handed on from it. Dead nodes count.
+  int count(Value value) const { return counts_[value]; }
+  /// Whether a node that reads `value` is all that reads its source.
+  bool is_sole(Value value) const { return count(source(value)) == 1; }
+
+ private:
+  std::vector<Value> sources_;
+  std::vector<int> counts_;
+};
+
+}  // namespace octavo::graph
