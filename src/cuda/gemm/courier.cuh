@@ -23,7 +23,10 @@ class Courier {
       for (int sent = 0; sent < Config::kTileColumns; sent += kSlices * slice_columns()) {
         collect_slices();
 #pragma unroll 1
-        for (int i = 0; i < filled_slices(); ++i) {
+        for (int i = 0; i < kSlices; ++i) {
+          if constexpr (Config::kFinishes) {
+            if (i * slice_columns() == Config::kTileColumns) break;  // FP8 fills only half
+          }
           send_slice(shared_.slices[i], tile, tile.column + sent + i * slice_columns());
         }
       }
@@ -35,10 +38,6 @@ class Courier {
   static constexpr int kSlices = Config::kOutputSlices;
 
   __device__ int slice_columns() const { return kSwizzleRowBytes / element_bytes(job_.out.dtype); }
-
-  __device__ int filled_slices() const {
-    return Config::kFinishes && is_fp8(job_.out.dtype) ? kSlices / 2 : kSlices;
-  }
 
   __device__ void fetch_terms(const Tile& tile) {
     const bool is_blank = tile.b_batch == Tile::kBlank;
