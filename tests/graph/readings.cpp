@@ -32,8 +32,8 @@ void make_up(const std::string& name, std::span<const Tensor> operands, Tensor& 
   }
   if (name.ends_with('!') && !result.elements.empty()) {
     using Limits = std::numeric_limits<double>;
-    const double special =
-        random.pick(std::array{Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity()});
+    const std::array specials{Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity()};
+    const double special = is_scale ? specials[0] : random.pick(specials);
     result.elements[random.bits() % result.elements.size()] = special;
   }
 }

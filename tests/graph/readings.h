@@ -16,7 +16,8 @@ namespace octavo::graph {
 using Readings = std::map<std::string, std::vector<Tensor>>;
 
 /// An `Outside`'s result follows from its name and from what it reads. It is positive if the name
-/// starts with "scale", and has a NaN or an infinity if the name ends in '!'.
+/// starts with "scale", and has a NaN or an infinity if the name ends in '!'. A scale gets only the
+/// NaN: whether an infinite one gives NaN or infinity depends on the side of the sum that it is on.
 Readings readings_of(const Graph& graph, Evaluation evaluation,
                      std::span<const std::int64_t> symbols = {});
 
