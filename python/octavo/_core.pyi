@@ -253,3 +253,132 @@ def experts_work(
     gated: bool,
     fused: bool,
 ) -> StepWork: ...
+
+class graph:
+    """A submodule, which mirrors src/graph."""
+
+    NO_ORIGIN: int
+
+    class DType(enum.Enum):
+        float32 = 0
+        float16 = 1
+        bfloat16 = 2
+        e4m3 = 3
+        e5m2 = 4
+
+    class Term:
+        factor: int
+        symbols: list[int]
+        divisor: int
+
+    class Length:
+        factor: int
+        terms: list[graph.Term]
+        def __init__(self, number: int, /) -> None: ...
+        @staticmethod
+        def symbol(index: int, /) -> graph.Length: ...
+        def ceil_divided_by(self, divisor: int, /) -> graph.Length | None: ...
+        def __mul__(self, other: graph.Length, /) -> graph.Length: ...
+
+    class Type:
+        dtype: graph.DType
+        shape: list[graph.Length]
+        strides: list[graph.Length]
+        def __init__(
+            self, dtype: graph.DType, shape: list[graph.Length], strides: list[graph.Length], /
+        ) -> None: ...
+        @staticmethod
+        def contiguous(dtype: graph.DType, shape: list[graph.Length], /) -> graph.Type: ...
+        def lies_like(self, other: graph.Type, /) -> bool: ...
+        def has_aligned_rows(self) -> bool: ...
+
+    class _Operation: ...
+
+    class Outside(_Operation):
+        def __init__(self, name: str, consumes_fp8: bool, /) -> None: ...
+
+    class Constant(_Operation):
+        value: float
+        def __init__(self, value: float, /) -> None: ...
+
+    class Transpose(_Operation):
+        axes: list[int]
+        def __init__(self, axes: list[int], /) -> None: ...
+
+    class Slice(_Operation):
+        axis: int
+        start: graph.Length
+        step: int
+        def __init__(self, axis: int, start: graph.Length, step: int, /) -> None: ...
+
+    class ArithmeticKind(enum.Enum):
+        add = 0
+        multiply = 1
+        divide = 2
+
+    class Arithmetic(_Operation):
+        kind: graph.ArithmeticKind
+        def __init__(self, kind: graph.ArithmeticKind, /) -> None: ...
+
+    class Clamp(_Operation):
+        low: float
+        high: float
+        def __init__(self, low: float, high: float, /) -> None: ...
+
+    class Activate(_Operation):
+        kind: Activation
+        def __init__(self, kind: Activation, /) -> None: ...
+
+    class ScaledProduct(_Operation):
+        a_granularity: Granularity
+        b_granularity: Granularity
+        has_bias: bool
+        has_residual: bool
+        activation: Activation | None
+        has_out_scale: bool
+
+    class Reshape(_Operation): ...
+    class Broadcast(_Operation): ...
+    class Copy(_Operation): ...
+    class Cast(_Operation): ...
+    class MarkInfinities(_Operation): ...
+    class Abs(_Operation): ...
+    class Max(_Operation): ...
+    class Product(_Operation): ...
+    class ProductAmax(_Operation): ...
+
+    class Node:
+        operation: graph._Operation
+        operands: list[int]
+        type: graph.Type | None
+        origin: int
+        is_view: bool
+        def computes(self, operation: graph._Operation, /) -> bool: ...
+
+    class Graph:
+        def add(
+            self,
+            operation: graph._Operation,
+            operands: list[int],
+            type: graph.Type | None,
+            origin: int,
+        ) -> int: ...
+        def nodes(self) -> list[graph.Node]: ...
+
+    class ProductReport:
+        origin: int
+        rewritten: bool
+        has_fp8_operand: bool
+        reason: str
+        fusions: list[str]
+
+    class Rewritten:
+        products: list[graph.ProductReport]
+        graph: graph.Graph
+
+    @staticmethod
+    def can_express(
+        operation: graph._Operation, operands: list[graph.Type], result: graph.Type, /
+    ) -> bool: ...
+    @staticmethod
+    def rewrite(given: graph.Graph, /) -> graph.Rewritten: ...

@@ -3,6 +3,7 @@
 
 #include "bindings/codec.h"
 #include "bindings/costs.h"
+#include "bindings/graph.h"
 #include "bindings/layers.h"
 #include "bindings/sparse.h"
 #include "bindings/tensors.h"
@@ -92,6 +93,7 @@ void define(nb::module_& module) {
   define_sparse(module);
   define_layers(module);
   define_costs(module);
+  define_graph(module);
 }
 
 }  // namespace
