@@ -43,6 +43,14 @@ def _check_mlp(mlp: str, experts: int | None, dense_steps: int | None) -> None:
         fail("train", f"--dense-steps needs --mlp sparse, but --mlp is '{mlp}'")
 
 
+def _check_graph(mlp: str, experts: int | None, recipe: str) -> None:
+    if recipe != Settings.recipe:
+        fail("train", f"--recipe is '{recipe}', but --graph has delayed scaling; leave out one")
+    if experts or mlp == "sparse":
+        other = "--experts" if experts else "--mlp sparse"
+        fail("train", f"--graph takes only dense layers, but {other} is given; leave out one")
+
+
 def _check_dense_steps(settings: Settings) -> None:
     if settings.dense_steps is not None and settings.dense_steps >= settings.steps:
         raise TrainingError(
@@ -54,16 +62,19 @@ def _check_dense_steps(settings: Settings) -> None:
 def _announce(settings: Settings, text: Text, device: torch.device) -> None:
     files = f"{text.files:,} files in " if text.files > 1 else ""
     note(f"Text:   {len(text.content):,} bytes from {files}{text.source}{text.describe_skipped()}")
+    recipe = "compiled, with delayed scaling" if settings.graph else f"recipe {settings.recipe}"
     note(
         f"Model:  width {settings.width}, depth {settings.layers}, "
-        f"{settings.parameters:,} parameters, recipe {settings.recipe}"
+        f"{settings.parameters:,} parameters, {recipe}"
     )
     if settings.experts:
         note(
             f"        {settings.experts_per_token} of {settings.experts:,} experts for each token, "
             f"{settings.expert_width} wide, recipe {experts_recipe(settings.recipe)}"
         )
-    if not settings.is_gated:
+    if not settings.is_gated and settings.graph:
+        note(f"        squared ReLU, {settings.hidden_width} wide")
+    elif not settings.is_gated:
         dense = settings.dense_steps
         manner = "never pruned" if dense is None else f"2:4 sparse in FP8 from step {dense + 1:,}"
         note(f"        squared ReLU, {settings.hidden_width} wide, recipe {MLP_RECIPE}, {manner}")
@@ -111,7 +122,8 @@ def _describe(settings: Settings, text: Text, corpus: Corpus) -> dict[str, objec
             "batch": settings.batch,
             "context": settings.context,
             "seed": settings.seed,
-            "recipe": settings.recipe,
+            "recipe": None if settings.graph else settings.recipe,
+            "graph": settings.graph,
             "parameters": settings.parameters,
             "learning_rate": settings.peak_learning_rate,
             "untimed_steps": run.untimed_steps(settings),
@@ -169,6 +181,13 @@ def train(
         typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the weights and the batches."),
     ] = 0,
     recipe: RecipeOption = "rowwise",
+    graph: Annotated[
+        bool,
+        typer.Option(
+            "--graph",
+            help="Compile both runs, and write FP8 as delayed scaling that the rewriter finds.",
+        ),
+    ] = False,
     device: Annotated[
         str | None,
         typer.Option(
@@ -180,6 +199,8 @@ def train(
     """Train a language model in bf16 and in FP8, and compare the two."""
     check_recipe_option("train", recipe)
     _check_mlp(mlp, experts, dense_steps)
+    if graph:
+        _check_graph(mlp, experts, recipe)
     # As a Path, an unset shell variable would stand for the current folder.
     if data == "":
         fail("train", "--data is empty, but must name a text file or a folder")
@@ -195,6 +216,7 @@ def train(
             given_dense_steps=dense_steps,
             seed=seed,
             recipe=recipe,
+            graph=graph,
             **given,
         )
         _check_dense_steps(settings)

@@ -49,6 +49,9 @@ class Comparison:
             table.add_row("Dropped share", "", f"{dropped.overall:.2%}", "")
             for number, share in enumerate(dropped.layers, 1):
                 table.add_row(f"  in layer {number}", "", f"{share:.2%}", "")
+        if products := self.fp8.products:
+            count = f"{products.rewritten} of {products.of_linear_layers}"
+            table.add_row("Products rewritten", "", count, "")
         return table
 
     def __rich_console__(self, _console: Console, options: ConsoleOptions) -> RenderResult:

@@ -4,6 +4,7 @@ import gc
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import octavo
-from octavo._train import pruning
+from octavo._delayed_linear import use_delayed_linears
+from octavo._train import pruning, rewriting
 from octavo._train.corpus import Corpus
 from octavo._train.error import TrainingError
 from octavo._train.model import LanguageModel
@@ -38,6 +40,8 @@ class Run:
     training_losses: list[float]
     dropped_share: pruning.DroppedShare | None = None
     """Over the validation text, in an FP8 run with squared ReLU."""
+    products: rewriting.Products | None = None
+    """In an FP8 run under the rewriter."""
 
 
 def untimed_steps(settings: Settings) -> int:
@@ -48,6 +52,9 @@ def untimed_steps(settings: Settings) -> int:
 def build_model(settings: Settings, precision: Precision, device: torch.device) -> LanguageModel:
     model = LanguageModel(settings, device)
     if precision == "bf16":
+        return model
+    if settings.graph:
+        use_delayed_linears(model.layers)
         return model
     pruning.use_sparse_mlps(model.layers)
     return octavo.convert(model, settings.recipe, force=True)
@@ -133,13 +140,20 @@ def train(corpus: Corpus, settings: Settings, precision: Precision, on_progress:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     model = build_model(settings, precision, device)
+    products = None
+    if settings.graph:
+        products = rewriting.count_products(model, settings) if precision == "FP8" else None
+        rewriting.compile_layers(model)
     losses, tokens_per_second = _fit(model, corpus, settings, precision, on_progress)
-    with pruning.counting(model) as totals:
-        validation_loss = _validation_loss(model, corpus)
+    # Compiling for validation would take longer than it saves.
+    uncompiled = torch.compiler.set_stance("force_eager") if settings.graph else nullcontext()
+    with uncompiled, pruning.counting(model) as totals:
+        validation_loss = _validation_loss(model.eval(), corpus)
     return Run(
         validation_loss=_finite(validation_loss, f"{precision} validation loss"),
         tokens_per_second=tokens_per_second,
         peak_memory_bytes=torch.cuda.max_memory_allocated(device) if on_gpu else None,
         training_losses=losses,
         dropped_share=pruning.dropped_share(totals),
+        products=products,
     )

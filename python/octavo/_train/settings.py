@@ -31,6 +31,8 @@ class Settings:
     given_dense_steps: int | None = None
     seed: int = 0
     recipe: str = "rowwise"
+    graph: bool = False
+    """Both runs are compiled, and FP8 is delayed scaling that the rewriter finds, not a recipe."""
 
     @property
     def head_width(self) -> int:
