@@ -271,7 +271,8 @@ class TestCommand:
 
     @pytest.mark.parametrize("shape", ["1,1,1", "3,130,17"])
     def test_takes_shapes_that_peers_refuse(self, shape):
-        outcome = run("--shape", shape, "--device", "cpu", "--json")
+        suites = "gemm", "linear", "grid", "sparse", "quantize"
+        outcome = run(*suites, "--shape", shape, "--device", "cpu", "--json")
         assert outcome.exit_code == 0, outcome.stderr
 
     def test_a_wrong_product_fails_the_run(self, monkeypatch):
@@ -285,7 +286,7 @@ class TestCommand:
         [
             (
                 ["conv"],
-                "'gemm', 'linear', 'grid', 'model', 'experts', 'sparse', 'quantize' or 'codec'",
+                "'linear', 'grid', 'model', 'experts', 'sparse', 'graph', 'quantize' or 'codec'",
             ),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),

@@ -24,8 +24,15 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         return torch._inductor.compile(graph, inputs, _OPTIONS)
 
 
-def _compile(function: Callable[..., Outputs], backend: Any = _inductor) -> Callable[..., Outputs]:
-    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+def _compile(
+    function: Callable[..., Outputs], backend: Any = _inductor, **settings: Any
+) -> Callable[..., Outputs]:
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend, **settings)
+
+
+def _with_own_code(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    """Dynamo counts the recompilations of a copy of the code by themselves."""
+    return FunctionType(function.__code__.replace(), function.__globals__)
 
 
 def compile_static(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
@@ -35,8 +42,13 @@ def compile_static(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
 
 
 def compile_beside_others(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """Forgets nothing, for contenders of one case. Dynamo counts a copy of the code by itself."""
-    return _compile(FunctionType(function.__code__.replace(), function.__globals__))
+    """Forgets nothing, for contenders of one case."""
+    return _compile(_with_own_code(function))
+
+
+def compile_with_rewriter(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    """The same under Octavo's backend. A product that misses FP8 is an error."""
+    return _compile(_with_own_code(function), "octavo", options={**_OPTIONS, "strict": True})
 
 
 def fill_cache(function: Callable[..., Outputs], *arguments: object) -> None:

@@ -117,6 +117,8 @@ class Series:
     """Needed where a suite has several."""
     needs: str | None = None
     """A package that Octavo doesn't depend on, without which no contender can run."""
+    unit: Unit | None = None
+    """Where its work is neither the suite's nor bytes."""
 
     def plan(self, shapes: Sequence[Shape], device: torch.device) -> list[Case]:
         """The cases for those of `shapes` that fit the axes or, given none, for the usual ones."""
@@ -139,7 +141,7 @@ class Suite:
         return " or ".join(dict.fromkeys(",".join(series.axes) for series in self.series))
 
     def unit_of(self, series: Series) -> Unit:
-        return GIGABYTES if series.memory_bound else self.unit
+        return series.unit or (GIGABYTES if series.memory_bound else self.unit)
 
     def takes(self, shape: Shape) -> bool:
         return any(len(shape) == len(series.axes) for series in self.series)
