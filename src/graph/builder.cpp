@@ -38,7 +38,7 @@ Value Builder::constant(double value, DType dtype) {
 
 Value Builder::view(Operation operation, Value operand, const Lengths& shape) {
   Type type = contiguous(dtype_of(operand), shape);
-  if (auto strides = strides_of_view(operation, graph_.type_of(operand), type.shape)) {
+  if (auto strides = strides_of_view(operation, graph().type_of(operand), type.shape)) {
     type.strides = *std::move(strides);
   } else {
     operand = copy(operand);
@@ -49,12 +49,12 @@ Value Builder::view(Operation operation, Value operand, const Lengths& shape) {
 Value Builder::transpose(Value operand, std::vector<int> axes) {
   Lengths shape;
   shape.reserve(axes.size());
-  for (const int axis : axes) shape.push_back(graph_.type_of(operand).shape.at(axis));
+  for (const int axis : axes) shape.push_back(graph().type_of(operand).shape.at(axis));
   return view(Transpose{std::move(axes)}, operand, shape);
 }
 
 Value Builder::transpose(Value operand) {
-  std::vector<int> axes(graph_.type_of(operand).rank());
+  std::vector<int> axes(graph().type_of(operand).rank());
   std::iota(axes.begin(), axes.end(), 0);
   std::swap(axes.at(axes.size() - 2), axes.back());
   return transpose(operand, std::move(axes));
@@ -86,8 +86,8 @@ Value Builder::cast(Value operand, DType dtype) {
 
 Value Builder::arithmetic(Arithmetic::Kind kind, Value left, Value right,
                           std::optional<DType> dtype) {
-  const Type& first = graph_.type_of(left);
-  const Type& second = graph_.type_of(right);
+  const Type& first = graph().type_of(left);
+  const Type& second = graph().type_of(right);
   const std::optional<Lengths> shape = broadcast_shapes(first.shape, second.shape);
   if (!shape) throw std::logic_error(text(first) + " doesn't broadcast with " + text(second));
   return add(Arithmetic{kind}, {left, right},
@@ -113,7 +113,7 @@ Value Builder::max(Value operand) {
 }
 
 Value Builder::product(Value a, Value b) {
-  const Lengths shape = shape_of_product(graph_.type_of(a), graph_.type_of(b));
+  const Lengths shape = shape_of_product(graph().type_of(a), graph().type_of(b));
   return add(Product{}, {a, b}, contiguous(dtype_of(a), shape));
 }
 
@@ -127,7 +127,7 @@ Value Builder::dequantize(Value codes, const std::vector<Value>& scales,
 Value Builder::scaled_product(const ScaledProduct& product, std::vector<Value> operands,
                               DType dtype) {
   const Lengths shape =
-      shape_of_product(graph_.type_of(operands.at(0)), graph_.type_of(operands.at(2)));
+      shape_of_product(graph().type_of(operands.at(0)), graph().type_of(operands.at(2)));
   return add(product, std::move(operands), layout_of_product(dtype, shape));
 }
 

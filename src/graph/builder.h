@@ -14,17 +14,18 @@ namespace octavo::graph {
 class Builder {
  public:
   explicit Builder(Graph& graph, int origin = kNoOrigin) : graph_(graph), origin_(origin) {}
+  virtual ~Builder() = default;
 
   /// For the nodes from here on.
   void set_origin(int origin) { origin_ = origin; }
-  const Graph& graph() const { return graph_; }
+  virtual const Graph& graph() const { return graph_; }
   /// Copies, since adding a node moves the others.
-  Type type_of(Value value) const { return graph_.type_of(value); }
-  Lengths shape_of(Value value) const { return graph_.type_of(value).shape; }
-  DType dtype_of(Value value) const { return graph_.type_of(value).dtype; }
+  Type type_of(Value value) const { return graph().type_of(value); }
+  Lengths shape_of(Value value) const { return graph().type_of(value).shape; }
+  DType dtype_of(Value value) const { return graph().type_of(value).dtype; }
 
   /// Infers nothing.
-  Value add(Operation operation, std::vector<Value> operands, std::optional<Type> type);
+  virtual Value add(Operation operation, std::vector<Value> operands, std::optional<Type> type);
 
   Value input(std::string name, Type type);
   /// It expects its operands as they lie now.

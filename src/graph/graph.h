@@ -35,6 +35,7 @@ class Graph {
  public:
   /// Checks nothing: that is the verifier's job.
   Value add(Node node);
+  void reserve(int nodes) { nodes_.reserve(nodes); }
 
   std::span<const Node> nodes() const { return nodes_; }
   const Node& operator[](Value value) const { return nodes_[value]; }

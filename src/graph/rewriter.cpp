@@ -7,6 +7,7 @@ namespace octavo::graph {
 Rewriter::Rewriter(const Graph& before, Graph& after)
     : Builder(after),
       before_(before),
+      after_(after),
       moved_(before.size(), kDropped),
       successors_(before.size()) {}
 
@@ -22,11 +23,26 @@ void Rewriter::visit(const Rule& rule, Value old) {
   set_origin(before_[old].origin);
   const std::optional<Value> replacement = rule(old);
   set_origin(before_[old].origin);
+  if (replacement) {
+    diverge();
+    changed_ = true;
+  }
   moved_[old] = replacement ? *replacement : keep(old);
-  changed_ = changed_ || replacement.has_value();
+}
+
+void Rewriter::diverge() {
+  if (std::exchange(has_diverged_, true)) return;
+  after_.reserve(2 * before_.size());
+  for (const Node& node : before_.nodes().first(shared_nodes_)) after_.add(node);
+}
+
+Value Rewriter::add(Operation operation, std::vector<Value> operands, std::optional<Type> type) {
+  diverge();
+  return Builder::add(std::move(operation), std::move(operands), std::move(type));
 }
 
 Value Rewriter::keep(Value old) {
+  if (!has_diverged_ && old == shared_nodes_) return shared_nodes_++;
   const Node& node = before_[old];
   std::vector<Value> operands = moved_operands(old);
   if (is_view(node.operation) &&

@@ -20,7 +20,10 @@ struct Refusal {
 };
 
 /// As a `Builder`, it adds to the new graph. A value called `old` is one of the old graph.
-class Rewriter : public Builder {
+///
+/// Most turns of a pass change nothing. So the old graph stands in for the new one, and nothing is
+/// copied, until the two differ.
+class Rewriter final : public Builder {
  public:
   /// Gives the new value that takes an old one's place, or nothing to keep the node. It may add
   /// nodes either way.
@@ -31,13 +34,15 @@ class Rewriter : public Builder {
   Rewriter(const Graph& before, Graph& after);
 
   const Graph& before() const { return before_; }
+  const Graph& graph() const override { return has_diverged_ ? after_ : before_; }
+  Value add(Operation operation, std::vector<Value> operands, std::optional<Type> type) override;
 
   /// Asks `rule` about each node in turn. A kept view gets the strides that now follow from its
   /// operand's.
   void apply(const Rule& rule);
   /// `order` has every old value, each after its operands.
   void apply(const Rule& rule, std::span<const Value> order);
-  /// If not, the new graph has only gained dead nodes, and can be thrown away.
+  /// If not, the old graph still holds, and the new one is to be thrown away.
   bool changed() const { return changed_; }
 
   /// The new value in the place of an old one that has had its turn.
@@ -57,11 +62,15 @@ class Rewriter : public Builder {
  private:
   void visit(const Rule& rule, Value old);
   Value keep(Value old);
+  void diverge();
 
   const Graph& before_;
+  Graph& after_;
   std::vector<Value> moved_;
   std::vector<std::optional<Value>> successors_;
   std::unordered_map<Value, Refusal> refusals_;
+  int shared_nodes_ = 0;  ///< at the start of both graphs
+  bool has_diverged_ = false;
   bool changed_ = false;
 };
 
