@@ -1,5 +1,6 @@
 """What a rewritten product takes over from the operations after it, and what it mustn't."""
 
+import copy
 import math
 
 import torch
@@ -7,7 +8,9 @@ from torch.nn import functional
 
 from checks import assert_same_bits, assert_within
 from emulation import E4M3, E5M2
-from graphs import K, M, N, check, codes, integers, scales
+from graphs import K, M, N, assert_same_passes, both_passes, check, codes, integers, moved, scales
+from octavo import graph
+from octavo._delayed_linear import use_delayed_linears
 from samples import each
 
 
@@ -112,3 +115,24 @@ def test_a_scale_after_the_product(device):
 
     (row,) = check(function, (codes(M, K), codes(K, N), scales(M, 1), scales(N)), device)
     assert row.rewritten
+
+
+def test_delayed_scaling_lets_a_product_round_for_the_next_in_both_passes(device):
+    plain = torch.nn.Sequential(torch.nn.Linear(K, N), torch.nn.Linear(N, K, bias=False))
+    use_delayed_linears(plain)
+    state = plain.state_dict()
+    for name, tensor in state.items():
+        # These make every scale a power of two.
+        amax = 57344 if "gradient" in name else 448
+        tensor.copy_(amax if "history" in name else integers(*tensor.shape))
+    plain.load_state_dict(state)
+    model = copy.deepcopy(plain).to(device)
+    x = integers(M, K).requires_grad_()
+    there = moved([x], device)
+
+    rewritten = graph.rewrite(model, there)
+    assert_same_passes(both_passes(rewritten, there), both_passes(plain, [x]))
+    fused = [(row.backward, row.fusions) for row in rewritten.report if row.fusions]
+    assert fused == [(False, ("bias", "fp8_result", "amax")), (True, ("fp8_result", "amax"))]
+    for name, tensor in plain.state_dict().items():
+        assert_same_bits(model.state_dict()[name], tensor)

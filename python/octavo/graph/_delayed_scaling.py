@@ -1,6 +1,7 @@
 """Fake quantization whose scale comes from earlier calls, so that a tensor is read only once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,16 @@ def _scale(peak: Tensor, amax: Tensor | None, largest: float) -> Tensor:
     return (peak / largest).clamp(min=_LEAST_SCALE).masked_fill(peak == 0, 1.0)
 
 
+def _scale_and_amax(
+    x: Tensor, find_scale: Callable[[Tensor | None], Tensor], steady: bool
+) -> tuple[Tensor, Tensor]:
+    """A steady scale comes first, so that the product which computes `x` can round it too."""
+    if steady:
+        return find_scale(None), _finite_amax(x)
+    amax = _finite_amax(x)
+    return find_scale(amax), amax
+
+
 class _RoundAndRecordGradient(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -48,9 +59,8 @@ class _RoundAndRecordGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         with torch.no_grad():
-            amax = _finite_amax(gradient)
-            largest = torch.finfo(ctx.dtype).max
-            scale = _scale(ctx.history.max(), None if ctx.steady else amax, largest)
+            find = partial(_scale, ctx.history.max(), largest=torch.finfo(ctx.dtype).max)
+            scale, amax = _scale_and_amax(gradient, find, ctx.steady)
             if ctx.training:
                 record(ctx.history, ctx.token, amax, True)
         return round_trip(gradient, scale, ctx.dtype), None, None, None, None, None
@@ -115,11 +125,13 @@ class DelayedScaling(torch.nn.Module):
     def _next_scale(self, x: Tensor, steady: bool) -> Tensor:
         history, token = self.amax_history, self._calls.token
         peak = read_peak(history, token, torch.is_grad_enabled())
-        with torch.no_grad():
-            amax = _finite_amax(x)
+        scale, amax = _scale_and_amax(x.detach(), partial(self._find_scale, peak), steady)
         if self.training:
             record(history, token, amax, False)
-        arguments = (peak, None if steady else amax, torch.finfo(self.dtype).max)
+        return scale
+
+    def _find_scale(self, peak: Tensor, amax: Tensor | None) -> Tensor:
+        arguments = (peak, amax, torch.finfo(self.dtype).max)
         if not torch.compiler.is_compiling():
             return _scale(*arguments)
         # Within a checkpoint, a compiler would find the peak again in the backward pass, from a
