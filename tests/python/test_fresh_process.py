@@ -39,6 +39,20 @@ def test_neither_importing_nor_eager_training_loads_transformers_or_the_compiler
     assert output_of(program) == ["[]", "[]"]
 
 
+def test_the_backend_is_found_in_a_checkout_that_is_not_installed():
+    program = """
+        import octavo
+        from torch._dynamo.backends import registry
+
+        # At first, Dynamo hasn't looked for installed backends.
+        print(registry._BACKENDS["octavo"].value, "octavo" in registry.list_backends())
+    """
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    target, is_listed = output_of(program)[0].split()
+    assert is_listed == "True"
+    assert f'[project.entry-points.torch_dynamo_backends]\noctavo = "{target}"' in project
+
+
 @pytest.mark.gpu
 def test_importing_starts_no_context_and_octavo_may_be_a_threads_first_cuda_call():
     program = """

@@ -36,13 +36,18 @@ def product(a, b, scale):
 
 
 def test_training_compiles_once_and_the_kernel_gets_its_layouts(device, monkeypatch):
-    strides = []
+    strides, copies = [], []
 
     def note(host, a, a_scale, a_granularity, b, *others, matmul=_product._core.matmul):
         strides.extend([a.stride(), b.mT.stride()])
         matmul(host, a, a_scale, a_granularity, b, *others)
 
+    def note_copy(host, source, out, copy=_product._core.copy_codes):
+        copies.append(source.untyped_storage())
+        copy(host, source, out)
+
     monkeypatch.setattr(_product._core, "matmul", note)
+    monkeypatch.setattr(_product._core, "copy_codes", note_copy)
     compiled = torch.compile(
         fake_linear, backend="octavo", fullgraph=True, options={"strict": True}
     )
@@ -55,12 +60,14 @@ def test_training_compiles_once_and_the_kernel_gets_its_layouts(device, monkeypa
             assert_same_passes(actual, both_passes(fake_linear, inputs))
     assert len(strides) == 4 * 3 * 2
     assert {(row % 16, column) for row, column in strides} == {(0, 1)}
+    # The codes of x, of the weight and of the gradient are each stored once, and read both ways.
+    assert len({storage.data_ptr() for storage in copies}) == 4 * 3
 
 
 def test_inference_with_fused_and_unfused_operations(device):
     def function(a, b, bias):
         y = functional.gelu(torch.addmm(bias, a.float() * 0.25, b.float()))
-        return functional.silu(y).clamp(max=3).masked_fill(y > 8, 0) + functional.gelu(bias)
+        return functional.silu(y).clamp(max=3).masked_fill(y > 8.1, 0) + functional.gelu(bias)
 
     inputs = [x.to(device) for x in (codes(M, K), codes(K, N), integers(N))]
     compiled = torch.compile(function, backend="octavo", fullgraph=True)

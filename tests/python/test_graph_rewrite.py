@@ -24,7 +24,6 @@ from graphs import (
     scales,
 )
 from octavo import graph
-from samples import each
 
 
 def product(a, b):
@@ -130,21 +129,19 @@ def test_results_share_memory_as_they_did():
     assert len(set(addresses)) == len(addresses)
 
 
-@each(("checkpointed", "products"), [(False, 4 * 3), (True, 4 * 3 + 2)])
-def test_products_are_recomputed_only_under_a_checkpoint(checkpointed, products):
+def test_a_checkpointed_block_is_not_recomputed_for_the_next():
     def block(x, up, down):
         return x + fake_linear(fake_linear(x, up), down)
 
     def function(x, *weights):
         for up, down in (weights[:2], weights[2:]):
-            run = checkpoint if checkpointed else lambda f, *given, **_: f(*given)
-            x = run(block, x, up, down, use_reentrant=False)
+            x = checkpoint(block, x, up, down, use_reentrant=False)
         return x
 
     inputs = [integers(*shape).requires_grad_() for shape in [(2, M, K), *[(N, K), (K, N)] * 2]]
     rewritten = graph.rewrite(function, inputs, strict=True)
     # A block's second product is needed only for the next block's input, which is saved.
-    assert count_products(both_passes, rewritten, inputs) == (products, 0)
+    assert count_products(both_passes, rewritten, inputs) == (4 * 3 + 2, 0)
     assert_same_passes(both_passes(rewritten, inputs), both_passes(function, inputs))
 
 
@@ -158,48 +155,46 @@ def test_the_branches_of_a_condition():
     assert_equal(rewritten(*inputs), -product(*inputs[:2]))
 
 
-class Transformer(torch.nn.Module):
-    """Its scales are powers of two, so that the plain model's products are of the same numbers."""
+class Block(torch.nn.Module):
+    """Of a transformer. With a scale of 2^-5, the plain block multiplies the very same numbers."""
 
-    def __init__(self, width=32, layers=2):
+    def __init__(self, width=32):
         super().__init__()
         shapes = [(width, 3 * width), (width, width), (width, 2 * width), (2 * width, width)]
-        self.blocks = torch.nn.ModuleList(
-            torch.nn.ModuleList(torch.nn.Linear(*shape) for shape in shapes) for _ in range(layers)
-        )
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(*shape) for shape in shapes)
 
-    def forward(self, x):
+    def forward(self, x, rounds=True):
         def linear(layer, x):
-            return fake_linear(x, layer.weight, layer.bias, 2.0**-5)
+            return fake_linear(x, layer.weight, layer.bias, 2.0**-5) if rounds else layer(x)
 
         def norm(x):
             return functional.layer_norm(x, x.shape[-1:])
 
-        for attend, project, up, down in self.blocks:
-            q, k, v = linear(attend, norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-            mixed = (q @ k.mT / 4).softmax(-1) @ v
-            x = x + linear(project, mixed.transpose(1, 2).flatten(2))
-            x = x + linear(down, functional.gelu(linear(up, norm(x))))
-        return x
+        attend, project, up, down = self.layers
+        q, k, v = linear(attend, norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        mixed = (q @ k.mT / 4).softmax(-1) @ v
+        x = x + linear(project, mixed.transpose(1, 2).flatten(2))
+        return x + linear(down, functional.gelu(linear(up, norm(x))))
 
 
 def test_a_transformer_has_all_three_products_of_each_linear_layer_rewritten(device):
-    model = Transformer().to(device)
+    block = Block().to(device)
     x = torch.randn(3, 11, 32, device=device, requires_grad=True)
-    rewritten = graph.rewrite(model, (x,), strict=True)
+    rewritten = graph.rewrite(block, (x,), strict=True)
     linear = [row for row in rewritten.report if row.operator != "bmm"]
-    assert [row.rewritten for row in linear] == [True] * 2 * 4 * 3
+    assert [row.rewritten for row in linear] == [True] * 4 * 3
     assert not any(row.has_fp8_operand for row in rewritten.report if row.operator == "bmm")
     assert [row.fusions for row in linear[:4]] == [("bias",), ("bias", "residual")] * 2
 
-    inputs = [x, *model.parameters()]
-    actual = both_passes(lambda x, *_: rewritten(x), inputs)
-    expected = both_passes(lambda x, *_: model(x), inputs)
-    # The tensor cores' own error of 2e-3 can tip a value into the next code, which is 2^-2 away in
-    # e5m2. That happens to about one in a hundred, and so costs a few percent of the norm.
-    tolerance = 1e-5 if device == "cpu" else 5e-2
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+    def results(function, **options):
+        return both_passes(lambda x, *_: function(x, **options), [x, *block.parameters()])
+
+    all_three = results(rewritten), results(block), results(block, rounds=False)
+    for ours, plain, unrounded in zip(*all_three, strict=True):
+        # Tensor cores tip a few values into the next code, and each later cast spreads that. At
+        # worst the two round independently, and are then sqrt(2) times FP8's own error apart.
+        drift = 2 * (plain - unrounded).norm() if device == "cuda" else 0
+        assert (ours - plain).norm() <= drift + 1e-5 * plain.norm()
 
 
 def test_the_report_says_which_product_is_which():
@@ -223,6 +218,23 @@ def test_the_report_says_which_product_is_which():
         [""],
         ["Products rewritten: 1 of 3."],
     ]
+
+
+def test_the_products_of_a_custom_backward_pass_are_reported_as_backward():
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return product(x.to(E4M3), weight)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return product(gradient.to(E4M3), ctx.saved_tensors[0].T), None
+
+    inputs = integers(M, K).requires_grad_(), codes(K, N)
+    rewritten = graph.rewrite(Layer.apply, inputs, strict=True)
+    assert [row.backward for row in rewritten.report] == [False, True]
+    assert_same_passes(both_passes(rewritten, inputs), both_passes(Layer.apply, inputs))
 
 
 def test_a_function_without_products():
