@@ -148,3 +148,11 @@ def test_compiled_code_reads_the_amax_for_its_scale_only_until_one_was_recorded(
         assert not takes_its_own_amax()
         module.load_state_dict({"amax_history": torch.zeros(16)})
         assert takes_its_own_amax()
+
+
+def test_a_hook_that_offloads_saved_tensors_leaves_the_history_in_place():
+    module = DelayedScaling(3, gradient=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        rounded_by(module, torch.ones(4))
+        rounded_by(module, 2 * torch.ones(4), compiled(module))
+    assert module.amax_history.tolist() == [2, 1, 0]

@@ -63,7 +63,7 @@ class Calls:
 
     @staticmethod
     def of(token: Tensor) -> "Calls":
-        """A copy of a token, as from a hook that offloads saved tensors, has no past."""
+        """A copy of a token, such as an exported program holds, has no past."""
         return _BY_STORAGE.get(token.untyped_storage()._cdata) or Calls(token)
 
     def note_record(self, amax: Tensor) -> None:

@@ -51,7 +51,7 @@ class _RoundAndRecordGradient(torch.autograd.Function):
         steady: bool,
         training: bool,
     ) -> Tensor:
-        # Autograd would refuse a saved history that another call's backward pass has changed.
+        # Not saved: a hook might copy it, and autograd would refuse one that has been changed.
         ctx.history, ctx.token = history, token
         ctx.dtype, ctx.steady, ctx.training = dtype, steady, training
         return y.clone()

@@ -30,7 +30,7 @@ FUSED, UNFUSED = "octavo fused", "unfused"
 _EPILOGUES = {
     **{name: (name,) for name in ("bias", "residual", "relu", "gelu", "silu", "fp8", "amax")},
     # A layer's output on its way to the next layer, in inference.
-    "bias+gelu+fp8+amax": ("bias", "gelu", "fp8", "amax"),
+    "combined": ("bias", "gelu", "fp8", "amax"),
 }
 _ACTIVATIONS = ("relu", "gelu", "silu")
 _E4M3 = torch.float8_e4m3fn
