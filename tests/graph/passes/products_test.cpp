@@ -1,5 +1,10 @@
 // move_views, fold_scales and form_products.
+#include <array>
+#include <numeric>
+#include <utility>
+
 #include "graph/passes/pass_test.h"
+#include "harness/random.h"
 
 namespace octavo::graph {
 namespace {
@@ -43,6 +48,67 @@ class MoveViews : public PassTest {
     output({build.product(a, operand({build.shape_of(a).back(), 3}))});
     run();
   }
+};
+
+/// Scales in short runs of any length, between views of any kind.
+class MoveViewsAtRandom : public MoveViews {
+ protected:
+  int below(std::int64_t bound) { return random.between(0, static_cast<int>(bound) - 1); }
+
+  Value step(Value value) {
+    Lengths shape = build.shape_of(value);
+    const int rank = std::ssize(shape);
+    const int axis = below(rank);
+    const std::int64_t length = shape[axis].number().value_or(1);
+    switch (below(6)) {
+      case 0: return times(value, runs_over(shape));
+      case 1: return build.reshape(value, regrouped(shape));
+      case 2: shape.insert(shape.begin(), 1 + below(2)); return build.broadcast(value, shape);
+      case 3: {
+        if (length == 1) return value;
+        const int start = below(length / 2);
+        const int stride = 1 + below(4) / 3;
+        return build.slice(value, axis, start, (length - start) / stride, stride);
+      }
+      default: {
+        std::vector<int> axes(rank);
+        std::iota(axes.begin(), axes.end(), 0);
+        std::swap(axes[axis], axes[below(rank)]);
+        return build.reshape(build.transpose(value, axes), regrouped(shape));
+      }
+    }
+  }
+
+  Value runs_over(const Lengths& shape) {
+    std::vector<int> runs;
+    Lengths counts;
+    for (const Length& length : shape) {
+      runs.push_back(random.pick(std::array{0, 0, 1, 2, 3, 4}));
+      counts.push_back(runs.back() == 0 ? 1 : length.ceil_divided_by(runs.back()).value_or(0));
+    }
+    Value entries = scale(counts);
+    for (int axis = 0; axis < std::ssize(shape); ++axis) {
+      if (runs[axis] > 1) entries = repeat(entries, axis, runs[axis], shape[axis]);
+    }
+    return entries;
+  }
+
+  /// Merges neighbouring axes and splits factors off.
+  Lengths regrouped(const Lengths& shape) {
+    Lengths groups;
+    for (const Length& length : shape) {
+      if (groups.empty() || below(2) == 0) groups.emplace_back(1);
+      groups.back() = groups.back() * length;
+      const int factor = 1 + below(8);
+      if (const std::optional<Length> rest = groups.back().divided_by(factor); rest && below(2)) {
+        groups.back() = *rest;
+        groups.emplace_back(factor);
+      }
+    }
+    return groups;
+  }
+
+  test::Random random{1};
 };
 
 using FormProducts = MoveViews;
@@ -148,6 +214,24 @@ TEST_F(MoveViews, CountsNoFp8BehindAnotherProduct) {
   EXPECT_TRUE(result.products[0].rewritten);
   EXPECT_FALSE(result.products[1].has_fp8_operand);
   EXPECT_TRUE(result.products[1].reason.starts_with("neither a nor b comes from FP8"));
+}
+
+TEST_F(MoveViewsAtRandom, KeepsEachCodesFactor) {
+  constexpr int kChains = 300;
+  int rewritten = 0;
+  for (int chain = 0; chain < kChains && !HasFailure(); ++chain) {
+    clear();
+    Lengths shape{2 + below(7), random.pick(std::array{4, 6, 7, 12})};
+    if (chain % 8 == 0) shape[below(2)] = tokens;
+    Value a = build.cast(input(e4m3, shape), float32);
+    a = times(a, runs_over(shape));
+    for (int steps = 1 + below(4); steps > 0; --steps) a = step(a);
+    // With a K of 1, any scale is one by rows.
+    a = build.reshape(a, {element_count(build.shape_of(a)), 1});
+    run_as_a(build.cast(a, bfloat16));
+    rewritten += result.products[0].rewritten;
+  }
+  EXPECT_EQ(rewritten, kChains);
 }
 
 TEST_F(FormProducts, RepeatsCoarseScalesToWhatTheKernelTakes) {
