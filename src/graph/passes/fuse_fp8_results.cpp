@@ -43,15 +43,15 @@ class ResultFuser {
   std::vector<Value> order() const {
     // Twice the value after which a node comes, and 1 more if it waits for that.
     std::vector<int> turns(before_.size());
-    for (Value value = 0; value < before_.size(); ++value) turns[value] = own_turn(value);
     for (Value value = 0; value < before_.size(); ++value) {
+      turns[value] = own_turn(value);
       for (const Value operand : before_[value].operands) {
         turns[value] = std::max(turns[value], turns[operand]);
       }
     }
     std::vector<Value> order(before_.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](Value value) { return turns[value]; });
+    std::ranges::sort(order, {}, [&](Value value) { return std::pair(turns[value], value); });
     return order;
   }
 

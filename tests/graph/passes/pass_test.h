@@ -15,7 +15,7 @@ namespace octavo::graph {
 using Fusions = std::vector<std::string>;
 
 class PassTest : public testing::Test {
- protected:
+ public:
   /// Starts another graph.
   void clear() { graph = {}; }
 

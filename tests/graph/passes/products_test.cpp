@@ -53,7 +53,7 @@ class MoveViews : public PassTest {
 /// Scales in short runs of any length, between views of any kind.
 class MoveViewsAtRandom : public MoveViews {
  protected:
-  int below(std::int64_t bound) { return random.between(0, static_cast<int>(bound) - 1); }
+  int below(std::int64_t bound) { return random_.between(0, static_cast<int>(bound) - 1); }
 
   Value step(Value value) {
     Lengths shape = build.shape_of(value);
@@ -83,7 +83,7 @@ class MoveViewsAtRandom : public MoveViews {
     std::vector<int> runs;
     Lengths counts;
     for (const Length& length : shape) {
-      runs.push_back(random.pick(std::array{0, 0, 1, 2, 3, 4}));
+      runs.push_back(random_.pick(std::array{0, 0, 1, 2, 3, 4}));
       counts.push_back(runs.back() == 0 ? 1 : length.ceil_divided_by(runs.back()).value_or(0));
     }
     Value entries = scale(counts);
@@ -108,7 +108,8 @@ class MoveViewsAtRandom : public MoveViews {
     return groups;
   }
 
-  test::Random random{1};
+ private:
+  test::Random random_{1};
 };
 
 using FormProducts = MoveViews;
@@ -221,7 +222,7 @@ TEST_F(MoveViewsAtRandom, KeepsEachCodesFactor) {
   int rewritten = 0;
   for (int chain = 0; chain < kChains && !HasFailure(); ++chain) {
     clear();
-    Lengths shape{2 + below(7), random.pick(std::array{4, 6, 7, 12})};
+    Lengths shape{2 + below(7), 4 + below(9)};
     if (chain % 8 == 0) shape[below(2)] = tokens;
     Value a = build.cast(input(e4m3, shape), float32);
     a = times(a, runs_over(shape));

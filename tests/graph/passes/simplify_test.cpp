@@ -39,7 +39,7 @@ TEST_F(CancelViews, DropsOnlyTheCopiesThatNobodyCouldMiss) {
   output({needless, second_result, rearranged, build.max(snapshot)});
   run();
   EXPECT_EQ(count<Cast>(), 0);
-  const std::vector<Value>& results = result.graph.nodes().back().operands;
+  const std::vector<Value>& results = result.graph[result.graph.size() - 1].operands;
   EXPECT_NE(result.graph[results[0]].as<Abs>(), nullptr);
   EXPECT_EQ(count<Copy>(), 3);
 }
