@@ -71,6 +71,7 @@ struct Cast {
 
 /// Two operands that broadcast, in any of the wider dtypes.
 struct Arithmetic {
+  // NOLINTNEXTLINE(readability-identifier-naming): the struct is their scope
   enum Kind : std::uint8_t { add, multiply, divide };
   Kind kind = add;
   bool operator==(const Arithmetic&) const = default;
