@@ -15,9 +15,6 @@ from octavo._core import graph as ir
 from octavo.graph._types import Types, formula_of
 
 aten = torch.ops.aten
-_ADD, _MULTIPLY, _DIVIDE = (
-    ir.Arithmetic(ir.ArithmeticKind[name]) for name in ("add", "multiply", "divide")
-)
 _FILLS = (aten.full.default, aten.new_full.default, aten.scalar_tensor.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _HALF_CLAMPS = (aten.clamp_min.default, aten.clamp_max.default, aten.clamp.default)
@@ -43,6 +40,11 @@ def leaves(operand: Operand) -> Iterator[fx.Node]:
     else:
         for inner in operand.operands:
             yield from leaves(inner)
+
+
+def _arithmetic(kind: str) -> ir.Arithmetic:
+    """No constant: Inductor keeps this module alive, and nanobind reports what is left at exit."""
+    return ir.Arithmetic(ir.ArithmeticKind[kind])
 
 
 class _InexpressibleError(Exception):
@@ -106,7 +108,7 @@ class _Reader:
             return operand
         given = self._type_of(operand)
         result = ir.Type.contiguous(self._result.dtype, given.shape)
-        return self._make(_MULTIPLY, operand, self._operand(factor), like=result)
+        return self._make(_arithmetic("multiply"), operand, self._operand(factor), like=result)
 
     def _start(self, x: fx.Node, axis: int) -> ir.Length:
         """Where the result begins in `x`. Its offset tells, whatever PyTorch made of the index."""
@@ -164,22 +166,22 @@ class _Reader:
         return self._make(ir.Copy() if is_copy else ir.Cast(), x)
 
     def add(self, x: fx.Node, other: Any, alpha: Any = 1) -> Operand:
-        return self._make(_ADD, self._operand(x), self._scaled(other, alpha))
+        return self._make(_arithmetic("add"), self._operand(x), self._scaled(other, alpha))
 
     def multiply(self, x: fx.Node, other: Any) -> Operand:
         # `1 / x` is traced as its reciprocal times 1.
         if not isinstance(other, fx.Node) and other == 1 and self._is_reciprocal(x):
             return self.same(x)
-        return self._make(_MULTIPLY, self._operand(x), self._operand(other))
+        return self._make(_arithmetic("multiply"), self._operand(x), self._operand(other))
 
     def _is_reciprocal(self, x: fx.Node) -> bool:
         return x.target is aten.reciprocal.default and len(x.users) == 1
 
     def divide(self, x: fx.Node, other: Any) -> Operand:
-        return self._make(_DIVIDE, self._operand(x), self._operand(other))
+        return self._make(_arithmetic("divide"), self._operand(x), self._operand(other))
 
     def reciprocal(self, x: fx.Node) -> Operand:
-        return self._make(_DIVIDE, self._operand(1), x)
+        return self._make(_arithmetic("divide"), self._operand(1), x)
 
     def clamp(self, x: fx.Node, min: Any = None, max: Any = None) -> Operand:
         low = -math.inf if min is None else _number(min)
@@ -237,7 +239,7 @@ class _Reader:
         product = self._make(ir.Product(), self._scaled(a, alpha), b)
         if _number(beta) == 0:  # not even a NaN of the addend counts
             return product
-        return self._make(_ADD, product, self._scaled(addend, beta))
+        return self._make(_arithmetic("add"), product, self._scaled(addend, beta))
 
 
 _VIEWS: dict[Any, Callable[..., Operand]] = {
