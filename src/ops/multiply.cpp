@@ -101,10 +101,10 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
     job.accumulation = Accumulation::fast;
   }
 
-  job.plan = plan_gemm(job, call.processors());
+  job = planned(job, call.processors());
   if (job.plan.splits > 1) {
     job.partial_sums = call.take_floats(
-        {job.plan.splits, job.out.shape.rows, round_up(out.shape.columns, kPartialSumColumns)});
+        {job.plan.splits, job.out.shape.rows, round_up(job.out.shape.columns, kPartialSumColumns)});
   }
   if (job.groups || std::cmp_greater(TileOrder(job).tickets(), job.plan.clusters)) {
     job.tile_counter = call.take_tile_counter();

@@ -19,6 +19,9 @@ constexpr int step_length(bool is_sparse) {
   return is_sparse ? kSparseStepLength : kGemmStepLength;
 }
 
+/// The narrowest tile. With operands swapped, it holds all the tokens of a decoding step.
+inline constexpr int kFewColumns = 64;
+
 /// Keeps the rows of a split product's partial sums aligned.
 inline constexpr int kPartialSumColumns = 4;
 
@@ -84,7 +87,7 @@ struct GemmJob {
   /// If set, `a` is the kept codes of a sparse matrix, in e4m3. It has no step scales and no
   /// groups.
   Metadata metadata;
-  View row_bias;  ///< [1, 1, M], only with metadata and in place of `bias`
+  View row_bias;  ///< [1, 1, M], in place of `bias`; only with metadata or the narrowest tile
   /// Only for a dense product without groups that isn't `fast`, and overwrites a row-major `out`.
   Finish finish = {};
 

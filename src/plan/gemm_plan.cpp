@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "plan/layout.h"
 #include "plan/swizzle.h"
@@ -43,6 +44,7 @@ int most_splits(Shape out, std::int64_t steps, std::int64_t clusters_per_ticket)
 }
 
 bool has_instance(int tile_columns, GemmKind kind) {
+  if (kind.is_swapped) return tile_columns == kFewColumns;
   if (kind.finishes) return tile_columns % kSwizzleRowBytes == 0;  // whole slices of FP8
   return !kind.is_sparse || tile_columns == 128 || (tile_columns == 256 && !kind.has_step_scales);
 }
@@ -89,7 +91,7 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
     best_clocks = clocks;
   };
   // A cluster would round each group up to two tiles.
-  const bool may_cluster = out.rows > kGemmTileRows && !has_ragged_rows(ragged);
+  const bool may_cluster = out.rows > kGemmTileRows && !has_ragged_rows(ragged) && !kind.is_swapped;
   for (const int tile_columns : {256, 192, 128, 64}) {
     if (!has_instance(tile_columns, kind)) continue;
     for (int cluster_size = may_cluster ? 2 : 1; cluster_size > 0; --cluster_size) {
@@ -105,7 +107,10 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
   return best;
 }
 
-GemmPlan plan_gemm(const GemmJob& job, int multiprocessors) {
+namespace {
+
+/// Groups are taken for a stack of equal matrices.
+GemmPlan plan_as_it_is(const GemmJob& job, int multiprocessors) {
   Shape out = job.out.shape;
   std::int64_t k = job.depth();
   const std::int64_t groups = job.groups.count;
@@ -114,6 +119,37 @@ GemmPlan plan_gemm(const GemmJob& job, int multiprocessors) {
   return plan_gemm(out, k, multiprocessors,
                    {job.ragged, job.is_sparse(), job.accumulation == Accumulation::scaled,
                     static_cast<bool>(job.finish)});
+}
+
+/// A second operand can't have a scale for each row and step.
+bool can_swap(const GemmJob& job) {
+  const bool has_tile_scales = job.a_step_scale && job.a_step_scale.row_shift == 0;
+  return job.out.shape.batches == 1 && job.out.shape.rows <= kFewColumns &&
+         job.out.shape.columns > kFewColumns && job.ragged == Ragged::none && !job.is_sparse() &&
+         !job.finish && !has_tile_scales;
+}
+
+GemmJob swapped(GemmJob job) {
+  std::swap(job.a, job.b);
+  std::swap(job.a_step_scale, job.b_step_scale);
+  std::swap(job.row_scale, job.column_scale);
+  std::swap(job.bias, job.row_bias);
+  job.out = job.out.transposed();
+  return job;
+}
+
+}  // namespace
+
+GemmJob planned(const GemmJob& job, int multiprocessors) {
+  GemmJob straight = job;
+  straight.plan = plan_as_it_is(job, multiprocessors);
+  if (!can_swap(job)) return straight;
+  GemmJob turned = swapped(job);
+  turned.plan = plan_gemm(turned.out.shape, job.depth(), multiprocessors, {.is_swapped = true});
+  const auto clocks = [](const GemmJob& each) {
+    return predict_gemm_clocks(each.out.shape, each.depth(), each.plan);
+  };
+  return clocks(turned) < clocks(straight) ? turned : straight;
 }
 
 }  // namespace octavo

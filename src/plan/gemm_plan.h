@@ -12,13 +12,16 @@ struct GemmKind {
   bool is_sparse = false;
   bool has_step_scales = false;
   bool finishes = false;
+  bool is_swapped = false;
 };
 
 /// The plan with the least predicted time for an output that isn't empty.
 GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind = {});
 
-/// The same for a job. Its groups are taken for a stack of equal matrices.
-GemmPlan plan_gemm(const GemmJob& job, int multiprocessors);
+/// The job with its plan. If few rows would leave most of each tile empty, it may come back as the
+/// product of the transposes: b then streams through the tiles' 128 rows, and a fills their
+/// columns.
+GemmJob planned(const GemmJob& job, int multiprocessors);
 
 /// The multiprocessor clocks from the first load to the last store.
 double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan, bool is_sparse = false);

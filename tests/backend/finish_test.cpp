@@ -13,11 +13,9 @@ class MultiplyAndFinish : public ProductTest {
  protected:
   /// More tiles than clusters, with edges on both sides, in whole pieces of 16 bytes.
   ProductCase several_tiles(const FinishCase& finish, DType out_dtype = DType::bfloat16) const {
-    return with_output({.out = {1, cluster_rows() + 9, tile_columns() + 48},
-                        .k = 40,
-                        .most_clusters = 1,
-                        .finish = finish},
-                       out_dtype);
+    ProductCase c{.out = {1, cluster_rows() + 9, tile_columns() + 48}, .k = 40, .most_clusters = 1};
+    c.finish = finish;
+    return with_output(c, out_dtype);
   }
 
   /// The scale lets the largest results saturate e4m3.

@@ -107,5 +107,31 @@ TEST_P(Multiply, ColumnMajorOutputs) { check_column_major_outputs(); }
 
 OCTAVO_RUN_ON_EACH_INSTANCE(Multiply, 64, 128, 192, 256);
 
+class MultiplySwapped : public ProductTest {};
+
+/// As `planned` turns a layer: the weight comes first, and the output is column-major.
+TEST_P(MultiplySwapped, HasAFewTokensInItsColumns) {
+  int turn = 0;
+  for (const int tokens : {1, 2, 7, 16, 63, 64}) {
+    for (const int splits : {1, 3}) {
+      ProductCase c{.out = {1, 264 + ++turn % 3 / 2, tokens},
+                    .k = 300,
+                    .most_clusters = 2,
+                    .splits = splits,
+                    .out_dtype = kFloatTypes[turn % 3],
+                    .out_layout = kPackedColumns,
+                    .bias = DType::bfloat16,
+                    .is_row_bias = true,
+                    .row = Granularity::row,
+                    .column = Granularity::row};
+      accumulation_ = turn % 4 == 3 ? Accumulation::scaled : Accumulation::promoted;
+      if (turn % 4 == 3) c.a_step = Granularity::block;
+      ASSERT_TRUE(is_exact(c));
+    }
+  }
+}
+
+OCTAVO_RUN_ON_EACH_INSTANCE(MultiplySwapped, kFewColumns);
+
 }  // namespace
 }  // namespace octavo::test

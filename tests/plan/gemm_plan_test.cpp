@@ -52,6 +52,41 @@ TEST(GemmPlan, GivesAFinishOnlyTheWidthsThatHaveAnInstance) {
   }
 }
 
+GemmJob layer_of(std::int64_t tokens, std::int64_t features) {
+  static float anything = 0;
+  GemmJob job;
+  job.a.shape = {1, tokens, features};
+  job.b.shape = {1, features, features};
+  job.out = View::contiguous(nullptr, DType::bfloat16, {1, tokens, features});
+  job.bias.data = &anything;
+  job.row_scale.data = &anything;
+  return job;
+}
+
+TEST(GemmPlan, StreamsTheWeightThroughTheRowsOfAllMultiprocessorsForFewTokens) {
+  for (const int tokens : {1, 16, 64}) {
+    const GemmJob job = planned(layer_of(tokens, 8192), kH100);
+    EXPECT_EQ(job.out.shape, (Shape{1, 8192, tokens}));
+    EXPECT_EQ(job.plan.tile_columns, kFewColumns);
+    EXPECT_EQ(job.plan.clusters, 128);
+    EXPECT_TRUE(job.column_scale && !job.row_scale);
+    EXPECT_TRUE(job.row_bias.data != nullptr && job.bias.data == nullptr);
+  }
+}
+
+TEST(GemmPlan, SwapsNothingThatNoInstanceTakes) {
+  const auto is_swapped = [](const GemmJob& job) {
+    return planned(job, kH100).out.shape != job.out.shape;
+  };
+  EXPECT_FALSE(is_swapped(layer_of(65, 8192)));
+  GemmJob job = layer_of(16, 8192);
+  job.finish.activation = Activation::relu;
+  EXPECT_FALSE(is_swapped(job));
+  job.finish = {};
+  job.a_step_scale = {.data = job.row_scale.data, .strides = {}, .column_shift = kTileShift};
+  EXPECT_FALSE(is_swapped(job));
+}
+
 TEST(GemmPlan, FillsTheGpuWithWideTilesForALargeProduct) {
   for (const Shape out : {Shape{1, 8192, 8192}, Shape{1, 16384, 14336}, Shape{1, 16384, 4096}}) {
     const GemmPlan plan = plan_gemm(out, 4096, kH100);

@@ -59,6 +59,8 @@ struct Config {
 
   static constexpr bool kIsSparse = Kind == Variant::sparse;
   static constexpr bool kFinishes = Kind == Variant::finishing;
+  /// These compute the transpose of a layer's output, whose bias then goes with the rows.
+  static constexpr bool kTakesRowBias = kIsSparse || TileColumns == kFewColumns;
   /// b's scales change every 128 of K.
   static constexpr int kScalesPerStep = step_length(kIsSparse) / kGemmStepLength;
 
@@ -108,6 +110,7 @@ struct Parameters {
   GemmJob job;  ///< its `out` is the order's destination, turned to be row-major
   TileOrder order;
   int a_box_rows;
+  int b_rows;      ///< that a step of the narrowest tile fetches
   bool has_terms;  ///< a row scale, a column scale or a bias
   bool stores_by_tma;
   bool transposes;  ///< `out` was turned, so a tile leaves in square boxes, each transposed
@@ -149,8 +152,8 @@ struct SharedMemory {
 
   uint4 metadata[Config::kASlots][Config::kMetadataPieces];
   alignas(16) ColumnTerms column_terms[Config::kTileColumns];
-  float row_scales[kGemmTileRows];                          ///< in the order of `paired_row`
-  float row_biases[Config::kIsSparse ? kGemmTileRows : 2];  ///< the same
+  float row_scales[kGemmTileRows];                              ///< in the order of `paired_row`
+  float row_biases[Config::kTakesRowBias ? kGemmTileRows : 2];  ///< the same
   Tile tiles[kTileSlots];
   WarpScales step_scales[kScaleSlots][Config::kHasStepScales ? kScaleSteps : 1][kConsumerWarps];
 

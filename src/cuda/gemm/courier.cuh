@@ -54,7 +54,7 @@ class Courier {
     const bool has_bias = tile.first_step == 0 && !is_blank;
     fetch_bias<Config::kTileColumns>(job_.bias, has_bias, tile.b_batch, tile.column,
                                      [&](int i) -> float& { return shared_.column_terms[i].bias; });
-    if constexpr (Config::kIsSparse) {
+    if constexpr (Config::kTakesRowBias) {
       fetch_bias<kGemmTileRows>(job_.row_bias, has_bias, 0, tile.a_row,
                                 [&](int i) -> float& { return shared_.row_biases[paired_row(i)]; });
     }

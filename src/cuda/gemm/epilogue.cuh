@@ -68,7 +68,7 @@ class Epilogue {
         pair[1] = fmaf(pair[1], row_scale * terms.z, terms.w);
       }
     }
-    if (Config::kIsSparse && parameters_.job.row_bias.data != nullptr) {
+    if (Config::kTakesRowBias && parameters_.job.row_bias.data != nullptr) {
       const float2 biases = of_own_rows(shared_.row_biases);
 #pragma unroll
       for (int i = 0; i < Config::kTileColumns / 2; ++i)

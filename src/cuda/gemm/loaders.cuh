@@ -21,7 +21,9 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
       if (!ptx::elect_one()) continue;
       const int k = (tile.first_step + step) * kGemmStepLength;
       ptx::Barrier& full = shared.stage_ring.full[at.slot];
-      full.arrive_expecting(parameters.a_box_rows * kGemmStepLength + Config::kBBytes);
+      const int b_rows =
+          Config::kTileColumns == kFewColumns ? parameters.b_rows : Config::kTileColumns;
+      full.arrive_expecting((parameters.a_box_rows + b_rows) * kGemmStepLength);
       ptx::load_box(shared.a[at.slot], parameters.a_map, {k, tile.a_row, tile.a_batch}, full);
       if (shares_b) {
         ptx::multicast_box(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,

@@ -24,12 +24,18 @@ bool can_store_by_tma(const View& out) {
          out.shape.columns * element_bytes(out.dtype) % kRowAlignmentBytes == 0;
 }
 
+/// A contiguous column counts as row-major too, but only as a row can TMA store it.
+bool stores_better_transposed(const GemmJob& job, const View& out) {
+  const bool is_one_column = out.shape.columns == 1 && out.strides.row == 1;
+  return reads_better_transposed(out) || (is_one_column && !job.groups && !job.finish);
+}
+
 gemm::Parameters parameters_for(const GemmJob& job) {
   gemm::Parameters parameters{};
   parameters.job = job;
   parameters.order = TileOrder(job);
   View& out = parameters.job.out = TileOrder::destination(job);
-  parameters.transposes = reads_better_transposed(out);
+  parameters.transposes = stores_better_transposed(job, out);
   if (parameters.transposes) out = out.transposed();
   if (job.plan.splits > 1) {
     // `sum_splits` does these.
@@ -39,6 +45,11 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   if (job.bias.shape.batches == 1) parameters.job.bias.strides.batch = 0;
   // TMA is slow to fill rows with zeros. Left as they are, they give results that nobody stores.
   parameters.a_box_rows = static_cast<int>(std::min<std::int64_t>(job.a.shape.rows, kGemmTileRows));
+  const GemmPlan& plan = job.plan;
+  const bool clips_b = plan.tile_columns == kFewColumns && plan.cluster_size == 1;
+  parameters.b_rows = clips_b
+                          ? static_cast<int>(std::min<std::int64_t>(job.b.shape.rows, kFewColumns))
+                          : plan.tile_columns;
   const Finish& finish = parameters.job.finish;
   parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr ||
                          job.row_bias.data != nullptr || finish;
@@ -46,7 +57,7 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   if (job.a.shape.columns > 0) {
     parameters.a_map = make_tensor_map(job.a, parameters.a_box_rows);
     parameters.b_map = make_tensor_map(
-        job.b, job.is_sparse() ? kSwizzleRowBytes : job.plan.tile_columns / job.plan.cluster_size);
+        job.b, job.is_sparse() ? kSwizzleRowBytes : parameters.b_rows / plan.cluster_size);
   }
   if (parameters.stores_by_tma) {
     parameters.out_map = make_tensor_map(
