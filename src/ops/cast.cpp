@@ -86,7 +86,8 @@ CastForm CastTarget::form() const {
           .rule = rule,
           .source = scale_is_given ? ScaleSource::given : ScaleSource::local,
           .amax = {},
-          .fold = fold};
+          .fold = fold,
+          .folds_powers_of_two = folds_powers_of_two};
 }
 
 void prepare_row_cast(Call& call, RowCastJob& job, RowPlanner plan) {

@@ -21,9 +21,10 @@ struct CastTarget {
   ScaleRule rule;
   bool scale_is_given = false;
   ScaleMap fold = {};  ///< see CastForm
+  bool folds_powers_of_two = true;
 
   CastTarget transposed() const {
-    return {out.transposed(), rule, scale_is_given, fold.transposed()};
+    return {out.transposed(), rule, scale_is_given, fold.transposed(), folds_powers_of_two};
   }
 
   CastForm form() const;

@@ -27,12 +27,19 @@ struct CastForm {
   ScaleSource source = ScaleSource::local;
   ScaleMap amax;  ///< for ScaleSource::amax
   /// Another operand's scales: one for each column with row tiles, for each row with column tiles.
-  /// Each is a power of two, or NaN.
   ScaleMap fold;
+  /// Or NaN. The GPU then finds the amax sooner.
+  bool folds_powers_of_two = true;
 
   constexpr CastForm transposed() const {
-    return {codes.transposed(), scales.transposed(), octavo::transposed(granularity), rule, source,
-            amax.transposed(),  fold.transposed()};
+    return {codes.transposed(),
+            scales.transposed(),
+            octavo::transposed(granularity),
+            rule,
+            source,
+            amax.transposed(),
+            fold.transposed(),
+            folds_powers_of_two};
   }
 };
 

@@ -27,6 +27,7 @@ struct GradientCase {
   Results results = {true, true, true};
   int fold_exponent = -8;
   bool spoiled = false;
+  bool folds_powers_of_two = true;
 };
 
 class Casts : public OnEachDevice {
@@ -58,13 +59,15 @@ class Casts : public OnEachDevice {
     std::vector<Form> forms;
     TileCastJob job = tile_cast(x, {});
     const auto add_form = [&](Granularity tiles, Granularity by, Layout codes, Layout scales) {
+      const auto draw = c.folds_powers_of_two ? &Random::powers_of_two : &Random::scales;
       const Array fold =
-          random_.powers_of_two(scale_shape(c.shape, by), c.fold_exponent - 3, c.fold_exponent + 3);
+          (random_.*draw)(scale_shape(c.shape, by), c.fold_exponent - 3, c.fold_exponent + 3);
       const Form& form = forms.emplace_back(
           Form{by, Tensor(device(), fold),
                QuantizedTensor::poisoned(device(), kFp8, c.shape, tiles, codes, scales)});
-      job.forms.at(job.form_count++) =
-          local_form(form.out, kRule, ScaleMap::of(form.fold.view(), by));
+      CastForm& added = job.forms.at(job.form_count++);
+      added = local_form(form.out, kRule, ScaleMap::of(form.fold.view(), by));
+      added.folds_powers_of_two = c.folds_powers_of_two;
     };
     if (c.results.row_tiles) {
       add_form(Granularity::row_tile, Granularity::column, kAligned, kPackedColumns);
@@ -89,6 +92,13 @@ class Casts : public OnEachDevice {
 TEST_P(Casts, MakeTwoFoldedFormsAndSumsFromOneRead) {
   for (const Shape shape : kShapes) {
     for (const DType dtype : kFloatTypes) ASSERT_TRUE(casts_gradient({shape, dtype}));
+  }
+}
+
+TEST_P(Casts, FoldAnyScales) {
+  for (const DType dtype : kFloatTypes) {
+    ASSERT_TRUE(
+        casts_gradient({.shape = {1, 131, 150}, .dtype = dtype, .folds_powers_of_two = false}));
   }
 }
 

@@ -41,7 +41,12 @@ class FoldedPatch {
     return LinesAreRows ? PatchIndex::own().across : PatchIndex::own().down;
   }
 
-  __device__ void measure(LineReduction& shared) const {
+  __device__ void measure(bool folds_powers_of_two, LineReduction& shared) const {
+    if constexpr (Folds && std::is_same_v<In, BFloat16>) {
+      if (folds_powers_of_two) {
+        return measure_lines<LinesAreRows>([&](int row) { return folded_pairs(row); }, shared);
+      }
+    }
     measure_lines<LinesAreRows>([&](int row) { return folded_row(row); }, shared);
   }
 
@@ -61,22 +66,28 @@ class FoldedPatch {
   }
 
  private:
-  /// For the amax. In bfloat16 a product with a power of two is as exact as in float32, down to
-  /// where the rule's floor takes over, and two are done at a time.
+  __device__ float fold_at(int row, int column) const {
+    return folds_[LinesAreRows ? column : row];
+  }
+
   __device__ auto folded_row(int row) const {
-    const auto fold = [&](int column) { return folds_[LinesAreRows ? column : row]; };
-    if constexpr (!Folds) {
-      return x_.rows[row];
-    } else if constexpr (std::is_same_v<In, BFloat16>) {
-      Chunk<In> products = Chunk<In>::from(fold);
-#pragma unroll
-      for (int i = 0; i < Chunk<In>::kWords; ++i) {
-        products.words[i] = ptx::multiply_pairs(products.words[i], x_.rows[row].words[i]);
-      }
-      return products;
+    if constexpr (Folds) {
+      return Chunk<float>::from(
+          [&](int column) { return x_.rows[row][column] * fold_at(row, column); });
     } else {
-      return Chunk<float>::from([&](int column) { return x_.rows[row][column] * fold(column); });
+      return x_.rows[row];
     }
+  }
+
+  /// In bfloat16 a product with a power of two is as exact as in float32, down to where the rule's
+  /// floor takes over, and two are done at a time.
+  __device__ Chunk<In> folded_pairs(int row) const {
+    Chunk<In> products = Chunk<In>::from([&](int column) { return fold_at(row, column); });
+#pragma unroll
+    for (int i = 0; i < Chunk<In>::kWords; ++i) {
+      products.words[i] = ptx::multiply_pairs(products.words[i], x_.rows[row].words[i]);
+    }
+    return products;
   }
 
   __device__ float at(int line, int position) const {

@@ -25,7 +25,7 @@ template <bool ByRows, bool Folds, typename In>
 __device__ void measure(Patch<In>& x, const FormOutput& output, FormMemory& shared) {
   if (!output.exists || output.form.source != ScaleSource::local) return;
   x.keep_packed();
-  FoldedPatch<ByRows, Folds, In>(x, shared).measure(shared.amax);
+  FoldedPatch<ByRows, Folds, In>(x, shared).measure(output.form.folds_powers_of_two, shared.amax);
 }
 
 template <bool ByRows, bool Folds, Fp8 Out, typename In>
