@@ -2,8 +2,11 @@
 
 from octavo import codec, graph, nn, sparse
 from octavo._advise import advise
+from octavo._checkpoint.load import load
+from octavo._checkpoint.save import save
 from octavo._convert import convert, revert
 from octavo._convert.dispatched import register_experts
+from octavo._convert.freezing import freeze
 from octavo._experts import grouped_linear
 from octavo._linear import linear
 from octavo._matmul import matmul
@@ -16,13 +19,16 @@ __all__ = [
     "advise",
     "codec",
     "convert",
+    "freeze",
     "graph",
     "grouped_linear",
     "linear",
+    "load",
     "matmul",
     "nn",
     "quantize",
     "register_experts",
     "revert",
+    "save",
     "sparse",
 ]

@@ -52,14 +52,32 @@ def can_skip(module: torch.nn.Module) -> bool:
     return is_unmodified(module) and not (module._forward_hooks or _is_watched(module))
 
 
-def parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor | None], str] | None:
+Parameters = tuple[list[Any], list[Tensor | None], str]
+
+
+def _frozen_parameters(layers: Sequence[Any]) -> Parameters | None:
+    """Frozen layers can share the cast of an input unless it has a static scale."""
+    if not all(hasattr(layer, "_weight") for layer in layers):
+        return None
+    weights = [layer._weight() for layer in layers]
+    first = weights[0]
+    for weight in weights:
+        is_alike = weight.recipe == first.recipe and weight.amax_limit == first.amax_limit
+        if not is_alike or weight.input_scale is not None or is_wrapper(type(weight.codes)):
+            return None
+    return weights, [layer.bias for layer in layers], first.recipe
+
+
+def parameters_of(layers: Sequence[Any]) -> Parameters | None:
     """The weights, biases and one recipe of FP8 layers that can all be skipped. Otherwise None."""
     recipe = getattr(layers[0], "recipe", None)
     for layer in layers:
         if not can_skip(layer) or getattr(layer, "recipe", None) != recipe:
             return None
+    if recipe is None:
+        return _frozen_parameters(layers)
     weights = [layer.weight for layer in layers]
-    if recipe is None or any(is_wrapper(type(weight)) for weight in weights):
+    if any(is_wrapper(type(weight)) for weight in weights):
         return None
     return weights, [layer.bias for layer in layers], recipe
 

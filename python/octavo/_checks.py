@@ -1,6 +1,6 @@
 """Checks of what has to be right before outputs can be allocated. The core checks the rest."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 
@@ -74,16 +74,3 @@ def check_bias(operation: str, bias: torch.Tensor | None, *shape: int) -> None:
         raise ValueError(
             f"octavo.{operation}: bias has the shape {list(bias.shape)}, but must be {list(shape)}"
         )
-
-
-def check_layer(
-    operation: str, x_shape: Sequence[int], weight: torch.Tensor, bias: torch.Tensor | None
-) -> None:
-    check_tensor(operation, "weight", weight, FLOAT_DTYPES)
-    shape = weight.shape
-    if len(x_shape) == 0 or len(shape) != 2 or x_shape[-1] != shape[1]:
-        raise ValueError(
-            f"octavo.{operation}: x is {list(x_shape)} and weight is {list(shape)}, but they "
-            "must be [..., in_features] and [out_features, in_features]"
-        )
-    check_bias(operation, bias, shape[0])

@@ -44,8 +44,8 @@ STEP_METADATA_BYTES: int
 _Maybe: TypeAlias = Tensor | None
 # weight, epsilon, weight_offset, inverse_rms
 _Norm: TypeAlias = tuple[Tensor, float, float, _Maybe]
-# x, x_codes, x_scale, norm
-_ForwardInput: TypeAlias = tuple[Tensor, _Maybe, _Maybe, _Norm | None]
+# x, x_codes, x_scale, norm, (amax_limit, a given scale for x) if the layers are frozen
+_ForwardInput: TypeAlias = tuple[Tensor, _Maybe, _Maybe, _Norm | None, tuple[float, _Maybe] | None]
 # weight, bias, y, weight_scale
 _ForwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
 # x_gradient, x_codes, x_scale, (norm, x, the gradient of the norm's weight)

@@ -57,18 +57,20 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() <= 2 or x.is_contiguous() else x.flatten(0, -2)
 
 
-def as_padded_rows(x: Tensor) -> Tensor:
-    """A stack whose contiguous rows start at multiples of 16 bytes. Copies only if needed."""
-    *outer, inner = (
-        (n, stride * x.itemsize) for n, stride in zip(x.shape, x.stride(), strict=True)
-    )
-    if (
-        (inner[0] <= 1 or inner[1] == x.itemsize)
+def has_padded_rows(x: Tensor) -> bool:
+    """Whether its rows are contiguous and start at multiples of 16 bytes."""
+    outer = zip(x.shape[:-1], x.stride()[:-1], strict=True)
+    return (
+        (x.shape[-1] <= 1 or x.stride(-1) == 1)
         and x.data_ptr() % _ROW_ALIGNMENT == 0
-        and all(n <= 1 or (step > 0 and step % _ROW_ALIGNMENT == 0) for n, step in outer)
-    ):
-        return x
-    return empty_codes(x, x.shape, x.dtype).copy_(x.detach())
+        and all(
+            n <= 1 or (step > 0 and step * x.itemsize % _ROW_ALIGNMENT == 0) for n, step in outer
+        )
+    )
+
+
+def as_padded_rows(x: Tensor) -> Tensor:
+    return x if has_padded_rows(x) else empty_codes(x, x.shape, x.dtype).copy_(x.detach())
 
 
 def as_aligned_rows(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo import _linear_passes
-from octavo._checks import FLOAT_DTYPES, check_layer, check_tensor
+from octavo._checks import FLOAT_DTYPES, check_tensor
 from octavo._engine import (
     may_need_gradient,
     output_dtype,
@@ -17,15 +17,17 @@ from octavo._formula import Formula
 from octavo._layout import is_column_major
 from octavo._operator import is_direct
 from octavo._recipe import RECIPES, check_recipe
+from octavo._weight import FrozenWeight, check_layer
 
 _NO_GRADIENTS = (None,) * 3
-_FOR_OPTIONS = (None,) * 5
+_FOR_OPTIONS = (None,) * 8
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _linear_passes.Outputs) -> None:
-    x, weight, bias, recipe, _, _, offsets = inputs
-    weight_scale: Tensor | None
+    x, weight, bias, recipe, _, _, offsets, *frozen = inputs
     _, x_codes, x_scale, weight_scale = output
+    if weight_scale is None:
+        weight_scale = frozen[0]
     needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
     ctx.settings = (
         recipe,
@@ -107,3 +109,26 @@ def linear(
     check_layer("linear", x.shape, weight, bias)
     options = recipe, output_dtype(x), may_need_gradient(weight)
     return FORMULA.apply("linear", x, weight, bias, *options, None)
+
+
+def run_frozen(
+    operation: str,
+    x: Tensor,
+    weight: FrozenWeight,
+    bias: Tensor | None,
+    offsets: Tensor | None = None,
+    input_scale: Tensor | None = None,
+) -> Tensor:
+    """For checked arguments. `input_scale` is one value, or [rows, 1]."""
+    options = weight.recipe, output_dtype(x), False, offsets
+    arguments = x, weight.codes, bias, *options, weight.scale, weight.amax_limit, input_scale
+    if not torch.is_grad_enabled():
+        # Decoding is bound by the host, so it skips even the autograd function.
+        return _linear_passes.forward(*arguments)[0]
+    return FORMULA.apply(operation, *arguments)
+
+
+def frozen_linear(x: Tensor, weight: FrozenWeight, bias: Tensor | None) -> Tensor:
+    check_tensor("linear", "x", x, FLOAT_DTYPES)
+    check_layer("linear", x.shape, weight, bias)
+    return run_frozen("linear", x, weight, bias, None, weight.input_scale)

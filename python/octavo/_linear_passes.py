@@ -1,6 +1,7 @@
 """A linear layer's two passes as operators. Each is one call of the core.
 
 With `offsets`, they are those of a grouped layer, whose weight and bias have one more dimension.
+With a `frozen_scale`, the weight is FP8 codes, and the two arguments after it say how to cast x.
 """
 
 import math
@@ -12,8 +13,9 @@ from octavo import _core, _host
 from octavo._layout import as_rows, empty_matrices
 from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
+from octavo._weight import frozen_casts
 
-Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor]
+Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
@@ -25,11 +27,16 @@ def _forward_outputs(
     dtype: torch.dtype,
     saves_input: bool = True,
     offsets: Tensor | None = None,
+    frozen_scale: Tensor | None = None,
+    amax_limit: float | None = None,
+    input_scale: Tensor | None = None,
 ) -> Outputs:
     *leading, in_features = x.shape
     tokens, out_features = math.prod(leading), weight.shape[-2]
     groups = 0 if offsets is None else offsets.shape[0]
     y = x.new_empty(size=(*leading, out_features), dtype=dtype)
+    if frozen_scale is not None:
+        return y, None, None, None
     x_codes = x_scale = None
     if saves_input:
         x_codes, x_scale = empty_saved_input(x, tokens, in_features, recipe, groups)
@@ -44,17 +51,22 @@ def run_forward(
     dtype: torch.dtype,
     saves_input: bool = True,
     offsets: Tensor | None = None,
+    frozen_scale: Tensor | None = None,
+    amax_limit: float | None = None,
+    input_scale: Tensor | None = None,
 ) -> Outputs:
-    outputs = _forward_outputs(x, weight, bias, recipe, dtype, saves_input, offsets)
+    outputs = _forward_outputs(x, weight, bias, recipe, dtype, saves_input, offsets, frozen_scale)
     y, x_codes, x_scale, weight_scale = outputs
-    source, layer = (as_rows(x), x_codes, x_scale, None), (weight, bias, y, weight_scale)
+    source = as_rows(x), x_codes, x_scale, None, frozen_casts(frozen_scale, amax_limit, input_scale)
+    layer = weight, bias, y, weight_scale if frozen_scale is None else frozen_scale
     _core.project_forward(_host, RECIPES[recipe], source, (layer,), offsets)
     return outputs
 
 
 forward = operator(
     "linear_forward(Tensor x, Tensor weight, Tensor? bias, str recipe, ScalarType dtype, "
-    "bool saves_input=True, Tensor? offsets=None) -> "
+    "bool saves_input=True, Tensor? offsets=None, Tensor? frozen_scale=None, "
+    "float? amax_limit=None, Tensor? input_scale=None) -> "
     "(Tensor y, Tensor x_codes, Tensor x_scale, Tensor weight_scale)",
     _forward_outputs,
     differentiable=True,

@@ -100,8 +100,8 @@ class SparseMLP(torch.nn.Module):
     While `sparse` is set, only the two largest of each four activations stay, and the products
     with them are 2:4 sparse. Set it once `dropped_share` is small, as it becomes in training.
 
-    While a child is hooked, wrapped, reverted or of another recipe, the two are called one by one.
-    The activation is then pruned all the same, but no product is sparse.
+    While a child is hooked, wrapped, reverted, frozen or of another recipe, the two are called one
+    by one. The activation is then pruned all the same, but no product is sparse.
     """
 
     def __init__(
@@ -148,7 +148,7 @@ class SparseMLP(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parameters = _bypass.parameters_of((self.up_proj, self.down_proj))
-        can_fuse = parameters is not None and parameters[2] == _sparse_mlp.RECIPE
+        can_fuse = parameters is not None and self.up_proj.recipe == _sparse_mlp.RECIPE
         if _bypass.runs_fused(self, can_fuse) and parameters is not None:
             y, counts = _sparse_mlp.relu2_mlp(x, *parameters[:2], sparse=self.sparse)
         else:

@@ -45,11 +45,15 @@ class PassTensors : public Tensors {
   PassTensors(std::string_view operation, Recipe recipe) : Tensors(operation), recipe_(recipe) {}
 
   ForwardInput forward_input(handle tuple, handle offsets = nb::none()) {
-    const auto [x, x_codes, x_scale, norm] = unpack<4>(tuple);
+    const auto [x, x_codes, x_scale, norm, frozen] = unpack<5>(tuple);
     ForwardInput input{matrix("x", x), {}, {}};
     if (!offsets.is_none()) input.offsets = indices("offsets", offsets);
     if (!norm.is_none()) input.norm = read_norm(norm);
     if (!x_codes.is_none()) input.saved = saved_input(x_codes, x_scale);
+    if (!frozen.is_none()) {
+      const auto [amax_limit, given_scale] = unpack<2>(frozen);
+      input.frozen = {nb::cast<float>(amax_limit), optional_stack("input_scale", given_scale)};
+    }
     return input;
   }
 

@@ -29,30 +29,45 @@ void BackwardProducts::take_form_for_input() {
   const Checks& check = pass_.check();
   const RecipeCasts& casts = pass_.casts();
   const Shape weight = pass_.stack_of(features_, layer_.weight.shape.columns);
-  check.float_view("weight", layer_.weight, weight);
-  check.scale("the weight", layer_.weight_scale, weight, casts.weight);
+  check.shape("weight", layer_.weight, weight);
+  if (is_fp8(layer_.weight.dtype)) {
+    weight_scale_ = pass_.given_weight(layer_.weight, layer_.weight_scale).scale;
+  } else {
+    check.float_view("weight", layer_.weight);
+    check.scale("the weight", layer_.weight_scale, weight, casts.weight);
+    weight_scale_ = layer_.weight_scale;
+  }
   for_input_ =
       pass_.take_operand(casts.gradient_dtype, pass_.padded_matrix(features_), casts.gradient);
 }
 
 CastRequest BackwardProducts::request(const View& x_scale) const {
   CastRequest request;
-  if (for_input_) request.add(folded_into(*for_input_, layer_.weight_scale, pass_.casts()));
+  if (for_input_) {
+    CastTarget target = folded_into(*for_input_, weight_scale_, pass_.casts());
+    target.folds_powers_of_two = !target.fold || !is_fp8(layer_.weight.dtype);
+    request.add(target);
+  }
   if (for_weight_) request.add(folded_into(*for_weight_, x_scale, pass_.casts()).transposed());
   request.column_sums = layer_.bias_gradient;
   request.groups = pass_.groups();
   return request;
 }
 
+QuantizedView BackwardProducts::weight_in_fp8() const {
+  if (is_fp8(layer_.weight.dtype)) return {layer_.weight, weight_scale_, pass_.casts().weight};
+  QuantizedView weight = take_transposed(pass_, layer_.weight.shape);
+  weight.scale = weight_scale_;
+  cast(pass_, layer_.weight,
+       CastTarget{.out = weight, .rule = pass_.casts().operand_rule(), .scale_is_given = true});
+  return weight;
+}
+
 void BackwardProducts::find_input_gradient(const View& out, Store store) const {
   if (!for_input_) return;
   pass_.check().output("the input's gradient", out, pass_.matrix(layer_.weight.shape.columns));
   const Call::Scope scope(pass_);
-  QuantizedView weight = take_transposed(pass_, layer_.weight.shape);
-  weight.scale = layer_.weight_scale;
-  cast(pass_, layer_.weight,
-       CastTarget{.out = weight, .rule = pass_.casts().operand_rule(), .scale_is_given = true});
-  multiply(pass_, Operand::of(*for_input_), second_operand(pass_, weight), out, {}, store,
+  multiply(pass_, Operand::of(*for_input_), second_operand(pass_, weight_in_fp8()), out, {}, store,
            {Ragged::padded_rows, pass_.groups()});
 }
 

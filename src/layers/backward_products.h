@@ -31,9 +31,12 @@ class BackwardProducts {
   void find_weight_gradient(const Operand& x) const;
 
  private:
+  QuantizedView weight_in_fp8() const;
+
   Pass& pass_;
   const BackwardLayer& layer_;
   std::int64_t features_;
+  View weight_scale_;  ///< in the recipe's granularity, once there is a form for dX
   std::optional<QuantizedView> for_input_;
   std::optional<QuantizedView> for_weight_;
 };

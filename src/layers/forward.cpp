@@ -6,9 +6,30 @@
 #include "layers/fusion_checks.h"
 #include "layers/gated_mlp.h"
 #include "ops/fused_casts.h"
+#include "plan/layout.h"
 
 namespace octavo {
 namespace {
+
+CastTarget target_for_product(Pass& pass, const ForwardInput& input, Shape shape) {
+  const RecipeCasts& casts = pass.casts();
+  CastTarget target{pass.take_operand(DType::e4m3, shape, casts.input), casts.operand_rule()};
+  if (input.frozen && input.frozen->x_scale) {
+    target.out.scale = for_each_row(*input.frozen->x_scale, shape.rows);
+    target.scale_is_given = true;
+    pass.check().scale("x", target.out.scale, shape, casts.input);
+  }
+  return target;
+}
+
+QuantizedView weight_in_fp8(Pass& pass, const ForwardLayer& layer) {
+  if (is_fp8(layer.weight.dtype)) return pass.given_weight(layer.weight, layer.weight_scale);
+  const QuantizedView weight{pass.take_codes(DType::e4m3, layer.weight.shape), layer.weight_scale,
+                             pass.casts().weight};
+  pass.check().quantized_output("the weight", weight);
+  cast(pass, layer.weight, CastTarget{weight, pass.casts().operand_rule()});
+  return weight;
+}
 
 QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
   const Checks& check = pass.check();
@@ -17,9 +38,10 @@ QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
   CastRequest request;
   request.groups = pass.input_groups();
   if (!input.saved || !casts.saves_forward_input()) {
-    request.add({pass.take_operand(DType::e4m3, shape, casts.input), casts.operand_rule()});
+    request.add(target_for_product(pass, input, shape));
   }
   if (input.saved) {
+    if (input.frozen) check.fail("frozen layers save no input");
     const QuantizedView saved{input.saved->codes, input.saved->scale, casts.weight};
     check.shape("the saved input", saved.data, shape);
     check.quantized_output("the saved input", saved);
@@ -38,7 +60,7 @@ QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
 void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features) {
   const Checks& check = pass.check();
   const Shape weight = layer.weight.shape;
-  check.float_view("weight", layer.weight);
+  if (!is_fp8(layer.weight.dtype)) check.float_view("weight", layer.weight);
   if (features != weight.columns) {
     check.fail("x has ", features, " features, but weight is ", weight, " and so takes ",
                weight.columns);
@@ -54,10 +76,7 @@ void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t featu
 
 void apply_layer(Pass& pass, const Operand& x, const ForwardLayer& layer) {
   const Call::Scope scope(pass);
-  const QuantizedView weight{pass.take_codes(DType::e4m3, layer.weight.shape), layer.weight_scale,
-                             pass.casts().weight};
-  pass.check().quantized_output("the weight", weight);
-  cast(pass, layer.weight, CastTarget{weight, pass.casts().operand_rule()});
+  const QuantizedView weight = weight_in_fp8(pass, layer);
   multiply(pass, x, Operand::of(weight), layer.y, {.bias = layer.bias}, Store::overwrite,
            {pass.input_groups() ? Ragged::padded_rows : Ragged::rows, pass.groups()});
 }
@@ -85,12 +104,16 @@ PruningCounts start_counts(Pass& pass, const View& counts) {
 void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,
                      const Context& context) {
   Pass pass(context, recipe, input.x.shape.rows, input.offsets);
+  pass.adopt(input.frozen);
   pass.expect_products(static_cast<int>(layers.size()));
   project(pass, input, layers);
 }
 
 void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context& context) {
   Pass pass(context, recipe, mlp.input.x.shape.rows, {}, mlp.choices);
+  if (mlp.input.frozen && mlp.input.frozen->x_scale)
+    pass.check().fail("an MLP takes no given scale");
+  pass.adopt(mlp.input.frozen);
   const RecipeCasts& casts = pass.casts();
   GatedProduct product{mlp.gate.y, mlp.up.y, mlp.activation};
   if (const auto& routing = pass.routing()) product.row_weights = routing->weight_of_row;

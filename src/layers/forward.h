@@ -12,7 +12,7 @@ namespace octavo {
 /// For an input of this many features.
 void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features);
 
-/// Casts the weight and multiplies.
+/// Casts the weight, unless it is FP8, and multiplies.
 void apply_layer(Pass& pass, const Operand& x, const ForwardLayer& layer);
 
 /// Checks the layers, casts their input and applies them.

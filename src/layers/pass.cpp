@@ -2,6 +2,7 @@
 
 #include "layers/fusion_checks.h"
 #include "ops/fused_casts.h"
+#include "plan/layout.h"
 
 namespace octavo {
 namespace {
@@ -27,6 +28,26 @@ Pass::Pass(const Context& context, Recipe recipe, std::int64_t tokens,
   } else if (offsets) {
     rows_.groups = lay_out_groups(*this, *offsets, tokens);
   }
+}
+
+void Pass::adopt(const std::optional<FrozenCasts>& frozen) {
+  if (!frozen) return;
+  if (!(frozen->amax_limit > 0)) {
+    check().fail("the bound on the input's amax is ", frozen->amax_limit, ", but must be positive");
+  }
+  casts_.power_of_two = false;
+  casts_.amax_limit = frozen->amax_limit;
+  if (frozen->x_scale) casts_.input = Granularity::row;
+}
+
+QuantizedView Pass::given_weight(const View& codes, View scale) const {
+  if (codes.dtype != DType::e4m3) {
+    check().fail<TypeError>("weight is ", codes.dtype, ", but in FP8 it must be float8_e4m3fn");
+  }
+  if (casts_.weight == Granularity::row) scale = for_each_row(scale, codes.shape.rows);
+  const QuantizedView weight{codes, scale, casts_.weight};
+  check().quantized_view("the weight", weight);
+  return weight;
 }
 
 void Pass::cast_tokens(std::string_view name, const View& tokens, const CastRequest& request) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "layers/projections.h"
 #include "layers/recipe_casts.h"
 #include "ops/cast.h"
 #include "ops/routing.h"
@@ -17,6 +18,9 @@ class Pass : public Call {
   Pass(const Context& context, Recipe recipe, std::int64_t tokens,
        const std::optional<Indices>& offsets, const std::optional<Choices>& choices = {});
 
+  /// Before anything is cast.
+  void adopt(const std::optional<FrozenCasts>& frozen);
+
   const RecipeCasts& casts() const { return casts_; }
   const Groups& groups() const { return rows_.groups; }
   const std::optional<Routing>& routing() const { return rows_.routing; }
@@ -27,6 +31,9 @@ class Pass : public Call {
   }
   Shape matrix(std::int64_t columns) const { return {1, rows_.count, columns}; }
   Shape padded_matrix(std::int64_t columns) const { return groups().padded(matrix(columns)); }
+
+  /// Checks a weight that came in FP8, and gives it the recipe's granularity.
+  QuantizedView given_weight(const View& codes, View scale) const;
 
   /// Those by which X is cast. A cast by rows needs none, and so no padding.
   Groups input_groups() const { return casts_.input == Granularity::row ? Groups{} : groups(); }

@@ -5,9 +5,13 @@
 // With offsets, the rows fall into E groups, each with a layer of its own. W and its scales are
 // then stacks of E, and so is the bias: [E, 1, N]. Gradients have the shapes of their tensors, and
 // dW may be column-major. There is no norm, and the recipe isn't `tensorwise`.
+//
+// A weight may come in e4m3, and then serves both passes as it is. Its scales are read, and are the
+// recipe's; under `rowwise`, a matrix may also have just one.
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <span>
 
@@ -36,18 +40,26 @@ struct SavedInput {
   View scale;
 };
 
+/// Frozen layers cast their inputs as `quantize` does by default, and as their checkpoint says.
+struct FrozenCasts {
+  float amax_limit = std::numeric_limits<float>::infinity();
+  /// For projections, in place of scales found from X: one value, or one for each row.
+  std::optional<View> x_scale = {};
+};
+
 struct ForwardInput {
   View x;
   std::optional<Norm> norm;
   std::optional<SavedInput> saved;
-  std::optional<Indices> offsets = {};  ///< where each group's rows end
+  std::optional<Indices> offsets = {};     ///< where each group's rows end
+  std::optional<FrozenCasts> frozen = {};  ///< then nothing is saved
 };
 
 struct ForwardLayer {
   View weight;
   std::optional<View> bias;
   View y;
-  View weight_scale;  ///< written for dX
+  View weight_scale;  ///< written for dX, unless the weight is FP8
 };
 
 void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,

@@ -1,6 +1,8 @@
 // What sets one recipe apart from another.
 #pragma once
 
+#include <limits>
+
 #include "numerics/scale_rule.h"
 #include "octavo/quantized.h"
 #include "plan/recipe.h"
@@ -15,6 +17,7 @@ struct RecipeCasts {
   DType gradient_dtype;
   /// Of G as the first operand of a backward product, with the summed axis along its rows.
   Granularity gradient;
+  float amax_limit = std::numeric_limits<float>::infinity();
 
   static constexpr RecipeCasts of(Recipe recipe) {
     using enum Granularity;
@@ -31,7 +34,8 @@ struct RecipeCasts {
   constexpr bool saves_forward_input() const { return input == weight; }
 
   constexpr ScaleRule operand_rule() const {
-    const ScaleRule rule = ScaleRule::standard(DType::e4m3);
+    ScaleRule rule = ScaleRule::standard(DType::e4m3);
+    rule.amax_limit = amax_limit;
     return power_of_two ? rule.in_powers_of_two() : rule;
   }
 };

@@ -43,6 +43,14 @@ inline bool has_aligned_rows(const View& view, int bytes = kRowAlignmentBytes) {
          keeps_alignment(view.shape.batches, view.strides.batch);
 }
 
+/// A matrix of one row stands for that many equal ones. Any other stays as it is.
+constexpr View for_each_row(View view, std::int64_t rows) {
+  if (view.shape.rows != 1) return view;
+  view.shape.rows = rows;
+  view.strides.row = 0;
+  return view;
+}
+
 /// The stack as one tall matrix, if its rows are evenly spaced.
 constexpr std::optional<View> as_one_matrix(View view) {
   if (view.shape.batches > 1 && view.shape.elements() > 0) {

@@ -11,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 import octavo
-from octavo._advise import config, skeleton
+from octavo._checkpoint import config, skeleton
 from octavo._cli import app
 from samples import each
 

@@ -7,6 +7,7 @@ import typer
 import octavo
 from octavo._cli.advise import advise
 from octavo._cli.bench import bench
+from octavo._cli.quantize import quantize
 from octavo._cli.train import train
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
 
 app.command()(train)
 app.command()(advise)
+app.command()(quantize)
 app.command()(bench)
 
 

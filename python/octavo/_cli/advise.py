@@ -7,8 +7,9 @@ import typer
 
 import octavo
 from octavo._advise.advice import as_json
-from octavo._advise.config import MOST_SIZE, ConfigError
-from octavo._advise.skeleton import build_skeleton
+from octavo._checkpoint.config import MOST_SIZE
+from octavo._checkpoint.errors import CheckpointError
+from octavo._checkpoint.skeleton import build_skeleton
 from octavo._cli.recipe import RecipeOption, check_recipe_option
 from octavo._cli.terminal import fail, print_json
 from octavo._convert.arguments import MOST_TOKENS
@@ -30,7 +31,7 @@ def _one_layer(in_features: int, out_features: int) -> torch.nn.Module:
 def _whole_model(source: str) -> torch.nn.Module:
     try:
         return build_skeleton(source)
-    except ConfigError as error:
+    except CheckpointError as error:
         fail("advise", f"{source}: {error}")
 
 

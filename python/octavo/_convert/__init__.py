@@ -9,6 +9,7 @@ import torch
 from octavo._convert import classes, dispatched, fusion, shortcuts, stacks
 from octavo._convert.arguments import check_filter, check_model, token_count
 from octavo._convert.decisions import Decision, Filter, decide
+from octavo._convert.frozen import Frozen
 from octavo._recipe import check_recipe
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -75,6 +76,12 @@ def convert(
 def revert(model: Model) -> Model:
     """Gives every FP8 layer and fused module its original class back, and returns the model."""
     check_model("revert", model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, Frozen):
+            raise ValueError(
+                f"octavo.revert: {name or 'the layer'} is frozen, and its original weights are "
+                "gone; load the model again"
+            )
     layers = [(name, layer) for name, layer in model.named_modules() if classes.is_fp8(layer)]
     for name, layer in layers:
         if not classes.can_make_plain(layer):

@@ -106,7 +106,7 @@ def _fp8_class(original: type) -> type:
     return fp8
 
 
-def _change_class(layer: torch.nn.Module, change: Callable[[type], type]) -> None:
+def change_class(layer: torch.nn.Module, change: Callable[[type], type]) -> None:
     changed = change(parametrize.type_before_parametrizations(layer))
     if parametrize.is_parametrized(layer):
         # Parametrizing puts a class of its own on top, and counts on its staying there.
@@ -116,7 +116,7 @@ def _change_class(layer: torch.nn.Module, change: Callable[[type], type]) -> Non
 
 def make_fp8(layer: Any, recipe: str) -> None:
     if not is_fp8(layer):
-        _change_class(layer, _fp8_class)
+        change_class(layer, _fp8_class)
     layer.recipe = recipe
 
 
@@ -126,6 +126,6 @@ def can_make_plain(layer: torch.nn.Module) -> bool:
 
 
 def make_plain(layer: torch.nn.Module) -> None:
-    _change_class(layer, ORIGINALS.__getitem__)
+    change_class(layer, ORIGINALS.__getitem__)
     del layer.recipe
     vars(layer).pop(dispatched.APART, None)

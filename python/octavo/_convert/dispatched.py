@@ -11,6 +11,7 @@ from torch import Tensor
 from octavo import _experts
 from octavo._bypass import can_skip, runs_fused
 from octavo._convert import families
+from octavo._weight import Weight
 
 NAME = "octavo"
 APART = "_octavo_apart"
@@ -101,20 +102,38 @@ def _fused_activation(module: Any) -> str | None:
     return activation_of(module) if act_fn is None or can_skip(act_fn) else None
 
 
-def _experts_of_rows(offsets: Tensor, rows: int) -> Tensor:
-    numbers = torch.arange(rows, device=offsets.device)
-    return torch.searchsorted(offsets, numbers, right=True).clamp(max=offsets.shape[0] - 1)
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if _has(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def is_transposed(module: Any) -> bool:
+    return _has(module, "is_transposed")
+
+
+def has_halves(module: Any) -> bool:
+    """Whether the first weight is all of the gate's rows, then all of the up projection's."""
+    return _has(module, "has_gate", True) and _has(module, "is_concatenated", True)
 
 
 def forward(module: Any, x: Tensor, indices: Tensor, weights: Tensor, recipe: str) -> Tensor:
+    # Each is read once, because a parametrization computes it at each read.
+    up, down = (getattr(module, name) for name in weight_names(module))
+    if is_transposed(module):
+        up, down = up.mT, down.mT
+    return forward_with(module, up, down, x, indices, weights, recipe)
+
+
+def forward_with(
+    module: Any,
+    up: Weight,
+    down: Weight,
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    recipe: str = "rowwise",
+) -> Tensor:
     """The result has the dtype of `x`, under autocast too, as transformers' own has."""
     is_gated = _has(module, "has_gate", True)
-    up_name = "gate_up_proj" if is_gated else "up_proj"
-    # Each is read once, because a parametrization computes it at each read.
-    up, down = getattr(module, up_name), module.down_proj
-    if _has(module, "is_transposed"):
-        up, down = up.mT, down.mT
-
     activation = _fused_activation(module)
     if runs_fused(module, activation is not None) and activation is not None:
         y = _experts.gated_experts(
@@ -124,14 +143,16 @@ def forward(module: Any, x: Tensor, indices: Tensor, weights: Tensor, recipe: st
 
     up_bias = down_bias = None
     if _has(module, "has_bias"):
-        up_bias, down_bias = getattr(module, up_name + "_bias"), module.down_proj_bias
+        up_bias, down_bias = (getattr(module, f"{name}_bias") for name in weight_names(module))
 
     def experts(rows: Tensor, offsets: Tensor) -> Tensor:
-        rows = _experts.grouped_linear(rows, up, offsets, up_bias, recipe=recipe)
+        rows = _experts.apply_grouped(rows, up, offsets, up_bias, recipe)
         rows = module._apply_gate(rows) if is_gated else module.act_fn(rows)
-        rows = _experts.grouped_linear(rows, down, offsets, down_bias, recipe=recipe)
+        rows = _experts.apply_grouped(rows, down, offsets, down_bias, recipe)
         if _has(module, "has_post_expert_norm"):
-            rows = module._apply_post_expert_norm(rows, _experts_of_rows(offsets, rows.shape[0]))
+            rows = module._apply_post_expert_norm(
+                rows, _experts.experts_of_rows(offsets, rows.shape[0])
+            )
         return rows
 
     return _experts.routed(x, indices, weights, down.shape[0], experts).to(x.dtype)

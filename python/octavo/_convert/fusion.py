@@ -65,7 +65,7 @@ def _can_hand_over(norm: Any) -> bool:
 
 
 def _suits_kernels(part: str, layers: list[Any]) -> bool:
-    if any(type(layer) not in (torch.nn.Linear, nn.Linear) for layer in layers):
+    if any(classes.ORIGINALS.get(type(each), type(each)) is not torch.nn.Linear for each in layers):
         return False
     return part != families.MLP or _fused.can_fuse_gate(layers[0].out_features)
 

@@ -6,6 +6,7 @@ import torch
 
 from octavo._checks import FLOAT_DTYPES
 from octavo._convert import classes, stacks
+from octavo._convert.frozen import Frozen
 
 
 def _role(parent: torch.nn.Module, name: str) -> str | None:
@@ -59,5 +60,7 @@ def layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str |
     for name, module in model.named_modules():
         if classes.is_fp8(module):
             yield name, module, None
+        elif isinstance(module, Frozen):
+            yield name, module, "frozen"
         elif classes.plain_base(module) is not None or stacks.is_stack(module):
             yield name, module, protected.get(module) or _own_obstacle(module)

@@ -3,6 +3,7 @@
 import torch
 
 from octavo._convert import classes
+from octavo._convert.frozen import Frozen
 
 # While this attribute is false, a module of this kind takes its ordinary path.
 _SWITCHES = {
@@ -19,7 +20,7 @@ def update(model: torch.nn.Module) -> None:
         attributes = vars(module)
         if switch not in attributes:
             continue
-        if any(map(classes.is_fp8, module.modules())):
+        if any(classes.is_fp8(each) or isinstance(each, Frozen) for each in module.modules()):
             attributes.setdefault(_SAVED_SWITCH, attributes[switch])
             attributes[switch] = False
         elif _SAVED_SWITCH in attributes:

@@ -2,14 +2,16 @@
 
 from octavo._experts.block import can_fuse_experts, gated_experts
 from octavo._experts.checks import MOST_EXPERTS, check_recipe
-from octavo._experts.grouped import check_grouped, grouped_linear
+from octavo._experts.grouped import apply_grouped, check_grouped, experts_of_rows, grouped_linear
 from octavo._experts.routing import routed
 
 __all__ = [
     "MOST_EXPERTS",
+    "apply_grouped",
     "can_fuse_experts",
     "check_grouped",
     "check_recipe",
+    "experts_of_rows",
     "gated_experts",
     "grouped_linear",
     "routed",

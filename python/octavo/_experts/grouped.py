@@ -1,20 +1,22 @@
 """The FP8 linear function for rows that fall into groups."""
 
+import torch
 from torch import Tensor
 
 from octavo import _linear
 from octavo._checks import FLOAT_DTYPES, INDEX_DTYPES, check_bias, check_one_device, check_tensor
 from octavo._engine import may_need_gradient, output_dtype
 from octavo._experts.checks import check_expert_count, check_recipe
+from octavo._weight import FrozenWeight, Weight, check_weight, tensors_of
 
 _OPERATION = "grouped_linear"
 
 
-def check_grouped(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> None:
+def check_grouped(x: Tensor, weight: Weight, offsets: Tensor, bias: Tensor | None) -> None:
     check_tensor(_OPERATION, "x", x, FLOAT_DTYPES)
-    check_tensor(_OPERATION, "weight", weight, FLOAT_DTYPES)
+    check_weight(_OPERATION, "weight", weight)
     check_tensor(_OPERATION, "offsets", offsets, INDEX_DTYPES)
-    if x.ndim != 2 or weight.ndim != 3 or x.shape[1] != weight.shape[2]:
+    if x.ndim != 2 or len(weight.shape) != 3 or x.shape[1] != weight.shape[2]:
         raise ValueError(
             f"octavo.{_OPERATION}: x is {list(x.shape)} and weight is {list(weight.shape)}, but "
             "they must be [rows, in_features] and [groups, out_features, in_features]; pass "
@@ -28,7 +30,7 @@ def check_grouped(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | Non
             f"[{groups}]: where each group's rows end, with no leading 0"
         )
     check_bias(_OPERATION, bias, groups, out_features)
-    check_one_device(_OPERATION, x, weight, offsets, bias)
+    check_one_device(_OPERATION, x, *tensors_of(weight), offsets, bias)
 
 
 def grouped_linear(
@@ -57,3 +59,25 @@ def grouped_linear(
     check_grouped(x, weight, offsets, bias)
     options = recipe, output_dtype(x), may_need_gradient(weight)
     return _linear.FORMULA.apply(_OPERATION, x, weight, bias, *options, offsets)
+
+
+def experts_of_rows(offsets: Tensor, rows: int) -> Tensor:
+    """Rows after the last group count as the last's."""
+    numbers = torch.arange(rows, device=offsets.device)
+    return torch.searchsorted(offsets, numbers, right=True).clamp(max=offsets.shape[0] - 1)
+
+
+def apply_grouped(
+    x: Tensor, weight: Weight, offsets: Tensor, bias: Tensor | None = None, recipe: str = "rowwise"
+) -> Tensor:
+    """`grouped_linear` for a weight that may be frozen, and then has a recipe of its own."""
+    if not isinstance(weight, FrozenWeight):
+        return grouped_linear(x, weight, offsets, bias, recipe=recipe)
+    check_grouped(x, weight, offsets, bias)
+    static = weight.input_scale
+    if weight.parts > 1 and (static is not None or not weight.has_scales_for(1)):
+        biases = [None] * weight.parts if bias is None else bias.chunk(weight.parts, 1)
+        parts = zip(weight.split(weight.parts), biases, strict=True)
+        return torch.cat([apply_grouped(x, part, offsets, own) for part, own in parts], 1)
+    of_rows = None if static is None else static[experts_of_rows(offsets, x.shape[0])]
+    return _linear.run_frozen(_OPERATION, x, weight, bias, offsets, of_rows)

@@ -9,6 +9,7 @@ from octavo import _core, _host
 from octavo._layout import as_aligned_rows, empty_matrices
 from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
+from octavo._weight import frozen_casts
 
 
 class Forward(NamedTuple):
@@ -23,6 +24,10 @@ class Forward(NamedTuple):
     recipe: str
     dtype: torch.dtype
     saves_input: bool
+    # Of frozen weights.
+    gate_up_scale: Tensor | None
+    down_scale: Tensor | None
+    amax_limit: float | None
 
 
 class Outputs(NamedTuple):
@@ -31,9 +36,9 @@ class Outputs(NamedTuple):
     y: Tensor
     gate: Tensor
     up: Tensor
-    gate_scale: Tensor
-    up_scale: Tensor
-    down_scale: Tensor
+    gate_scale: Tensor | None
+    up_scale: Tensor | None
+    down_scale: Tensor | None
     product_scale: Tensor | None
     x_codes: Tensor | None
     x_scale: Tensor | None
@@ -74,22 +79,32 @@ def _halves(gate_up: Tensor | None) -> tuple[Any, ...]:
     return (None, None) if gate_up is None else gate_up.chunk(2, 1)
 
 
+def scales_of(given: Forward, out: Outputs) -> tuple[Any, ...]:
+    """Those of gate, up and down, whether they came or were found."""
+    if given.down_scale is None:
+        return out.gate_scale, out.up_scale, out.down_scale
+    return *_halves(given.gate_up_scale), given.down_scale
+
+
 def _allocate_forward(given: Forward) -> Outputs:
     x, recipe, rows = given.x, given.recipe, given.indices.numel()
     experts, features, hidden = given.down.shape
-    product_scale = x_codes = x_scale = None
-    # Under "blockwise", dW takes other scales than the forward product.
-    if recipe != "blockwise":
-        product_scale = empty_scale(x, rows, hidden, recipe)
+    gate_scale = up_scale = down_scale = product_scale = x_codes = x_scale = None
+    if given.down_scale is None:
+        gate_scale, up_scale = (empty_scale(x, hidden, features, recipe, experts) for _ in range(2))
+        down_scale = empty_scale(x, features, hidden, recipe, experts)
+        # Under "blockwise", dW takes other scales than the forward product.
+        if recipe != "blockwise":
+            product_scale = empty_scale(x, rows, hidden, recipe)
     if given.saves_input:
         x_codes, x_scale = empty_saved_input(x, rows, features, recipe, experts)
     return Outputs(
         x.new_empty(size=x.shape, dtype=given.dtype),
         x.new_empty(size=(rows, hidden), dtype=given.dtype),
         x.new_empty(size=(rows, hidden), dtype=given.dtype),
-        empty_scale(x, hidden, features, recipe, experts),
-        empty_scale(x, hidden, features, recipe, experts),
-        empty_scale(x, features, hidden, recipe, experts),
+        gate_scale,
+        up_scale,
+        down_scale,
         product_scale,
         x_codes,
         x_scale,
@@ -100,14 +115,16 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
     given = Forward(*arguments)
     out = _allocate_forward(given)
     gate_weight, up_weight = _halves(given.gate_up)
+    gate_scale, up_scale, down_scale = scales_of(given, out)
+    frozen = frozen_casts(given.down_scale, given.amax_limit)
     _core.gated_mlp_forward(
         _host,
         RECIPES[given.recipe],
-        (as_aligned_rows(given.x), out.x_codes, out.x_scale, None),
+        (as_aligned_rows(given.x), out.x_codes, out.x_scale, None, frozen),
         (
-            (gate_weight, None, out.gate, out.gate_scale),
-            (up_weight, None, out.up, out.up_scale),
-            (given.down, None, out.y, out.down_scale),
+            (gate_weight, None, out.gate, gate_scale),
+            (up_weight, None, out.up, up_scale),
+            (given.down, None, out.y, down_scale),
         ),
         (_core.Activation[given.activation], out.product_scale),
         _choices(given, given.down.shape[0]),
@@ -117,7 +134,8 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
 
 forward = operator(
     "experts_forward(Tensor x, Tensor gate_up, Tensor down, Tensor weights, Tensor indices, "
-    "str activation, str recipe, ScalarType dtype, bool saves_input) -> "
+    "str activation, str recipe, ScalarType dtype, bool saves_input, Tensor? gate_up_scale, "
+    "Tensor? down_scale, float? amax_limit) -> "
     f"({', '.join(f'Tensor {name}' for name in Outputs._fields)})",
     lambda *arguments: tuple(_allocate_forward(Forward(*arguments))),
     differentiable=True,

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo import _core
-from octavo._checks import FLOAT_DTYPES, check_choice, check_layer, check_tensor, one_of
+from octavo._checks import FLOAT_DTYPES, check_choice, check_tensor, one_of
 from octavo._engine import may_need_gradient, output_dtype
 from octavo._fused import formula
 from octavo._fused.signature import MOST_LAYERS, Settings
-from octavo._linear import linear
+from octavo._linear import frozen_linear, linear
 from octavo._recipe import check_recipe
+from octavo._weight import FrozenWeight, Weight, check_layer, check_weight
 
 __all__ = [
     "ACTIVATIONS",
@@ -98,26 +99,33 @@ def _check_counts(weights: int, biases: int, allowed: tuple[int, ...]) -> None:
 
 def _run(
     x: Tensor,
-    weights: Sequence[Tensor | None],
+    weights: Sequence[Any],
     biases: Sequence[Tensor | None],
     norm: Norm | None,
     activation: str | None,
     recipe: str,
 ) -> tuple[Tensor, ...]:
+    """The weights are all tensors or None, or all frozen with one bound on the input."""
     absent = (None,) * (MOST_LAYERS - len(weights))
+    scales: tuple[Tensor | None, ...] = (None,) * MOST_LAYERS
+    amax_limit = None
+    if isinstance(weights[0], FrozenWeight):
+        amax_limit, scales = weights[0].amax_limit, (*(each.scale for each in weights), *absent)
+        weights = [each.codes for each in weights]
     norm_weight, epsilon, weight_offset = (None, 0.0, 0.0) if norm is None else norm
     readers = weights if activation is None else weights[:2]
     return formula.apply(
-        (x, norm_weight, *weights, *absent, *biases, *absent),
-        Settings(recipe, activation, float(epsilon), float(weight_offset)),
+        *(x, norm_weight, *weights, *absent, *biases, *absent),
+        *Settings(recipe, activation, float(epsilon), float(weight_offset), amax_limit),
         output_dtype(x),
-        any(weight is not None and may_need_gradient(weight) for weight in readers),
+        scales[0] is None and any(each is not None and may_need_gradient(each) for each in readers),
+        *scales,
     )
 
 
 def project(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     biases: Sequence[Tensor | None],
     *,
     norm: Norm | None,
@@ -133,7 +141,7 @@ def project(
 
 def gated_mlp(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     biases: Sequence[Tensor | None],
     *,
     norm: Norm | None,
@@ -147,7 +155,7 @@ def gated_mlp(
     gate, up, down = weights
     check_layer(_OPERATION, x.shape, gate, biases[0])
     check_layer(_OPERATION, x.shape, up, biases[1])
-    check_tensor(_OPERATION, "weight", down, FLOAT_DTYPES)
+    check_weight(_OPERATION, "weight", down)
     hidden_features = gate.shape[0]
     if up.shape[0] != hidden_features or down.shape[1:] != (hidden_features,):
         raise ValueError(
@@ -159,7 +167,10 @@ def gated_mlp(
     if can_fuse_gate(hidden_features):
         return _run(x, weights, biases, norm, activation, recipe)[2]
     gated, upped = _run(x, weights[:2], biases[:2], norm, None, recipe)[:2]
-    return linear(ACTIVATIONS[activation](gated) * upped, down, biases[2], recipe=recipe)
+    hidden = ACTIVATIONS[activation](gated) * upped
+    if isinstance(down, FrozenWeight):
+        return frozen_linear(hidden, down, biases[2])
+    return linear(hidden, down, biases[2], recipe=recipe)
 
 
 def squared_relu_mlp(

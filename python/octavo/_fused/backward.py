@@ -79,7 +79,7 @@ def _allocate(given: _Arguments) -> tuple[Any, ...]:
 def backward(*arguments: Any) -> tuple[Any, ...]:
     given = _Arguments.of(arguments)
     outputs = _allocate(given)
-    recipe, activation, epsilon, weight_offset = given.settings
+    recipe, activation, epsilon, weight_offset, _ = given.settings
     x, norm_weight, inverse_rms = given.norm
     normalized = None
     if x is not None and (outputs[X] is not None or outputs[NORM_WEIGHT] is not None):

@@ -18,30 +18,32 @@ from octavo._fused.forward import (
     COUNTS,
     OF_INPUT,
     PRODUCT_SCALE,
-    WEIGHT_SCALES,
     YS,
     forward,
     run_forward,
+    scales_of,
 )
 from octavo._fused.signature import (
     BIASES,
+    FROZEN_SCALES,
     INPUT_COUNT,
     MOST_LAYERS,
     NORM_WEIGHT,
+    SETTINGS,
     WEIGHTS,
     Settings,
     X,
 )
 from octavo._operator import is_direct
 
-# The settings, the output's dtype, `saves_input` and the function that runs the pass.
-_FOR_OPTIONS = (None,) * (len(Settings._fields) + 3)
+# The operator's other arguments, and the function that runs the pass.
+_FOR_OPTIONS = (None,) * (FROZEN_SCALES.stop - INPUT_COUNT + 1)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> list[bool]:
     """Returns whether each layer's output is a result with a gradient."""
     tensors, needs = inputs[:INPUT_COUNT], ctx.needs_input_grad[:INPUT_COUNT]
-    ctx.settings = Settings(*inputs[INPUT_COUNT:-2])
+    ctx.settings = Settings(*inputs[SETTINGS])
     ctx.dtypes = [t.dtype if need else None for t, need in zip(tensors, needs, strict=True)]
     ctx.positions = [position for position, tensor in enumerate(tensors) if tensor is not None]
     ctx.in_features = tensors[X].shape[-1]
@@ -54,7 +56,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> list[bo
         for weight, bias in zip(needs_weight, needs[BIASES], strict=True)
     ]
     needs_third_input = has_gradient[0] or has_gradient[1] if is_gated else needs_input
-    weights, scales = tensors[WEIGHTS], output[WEIGHT_SCALES]
+    weights, scales = tensors[WEIGHTS], scales_of(inputs, output)
     x_codes, x_scale, inverse_rms = output[OF_INPUT]
     ctx.save_for_backward(
         *kept(needs_input, *weights[:2]),
@@ -117,14 +119,13 @@ class _Fused(torch.autograd.Function):
 _enter: Callable[..., tuple[Any, ...]] = entry_of(_Fused)
 
 
-def apply(
-    tensors: tuple[Tensor | None, ...], settings: Settings, dtype: torch.dtype, saves_input: bool
-) -> tuple[Any, ...]:
+def apply(*arguments: Any) -> tuple[Any, ...]:
     """The three layers' outputs, then any counts. Of an MLP's three, only the last may be used."""
     if torch.compiler.is_compiling():
-        return forward(*tensors, *settings, dtype, saves_input)[: COUNTS + 1]
+        return forward(*arguments)[: COUNTS + 1]
     refuse_function_transforms("linear")
+    tensors = *arguments[:INPUT_COUNT], *arguments[FROZEN_SCALES]
     if is_direct([tensor for tensor in tensors if tensor is not None]):
-        return _enter(*tensors, *settings, dtype, saves_input, run_forward)
-    ys: tuple[Any, ...] = _Fused.apply(*tensors, *settings, dtype, saves_input, forward)  # type: ignore[no-untyped-call]
+        return _enter(*arguments, run_forward)
+    ys: tuple[Any, ...] = _Fused.apply(*arguments, forward)  # type: ignore[no-untyped-call]
     return ys

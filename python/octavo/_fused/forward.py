@@ -9,8 +9,11 @@ from torch import Tensor
 from octavo import _core, _host
 from octavo._fused.signature import (
     BIASES,
-    INPUT_COUNT,
+    DTYPE,
+    FROZEN_SCALES,
     NORM_WEIGHT,
+    SAVES_INPUT,
+    SETTINGS,
     SETTINGS_SCHEMA,
     WEIGHTS,
     X,
@@ -19,6 +22,7 @@ from octavo._fused.signature import (
 from octavo._layout import as_aligned_rows, as_rows
 from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
+from octavo._weight import frozen_casts
 
 # The results. Those of the input come last: x_codes, x_scale and inverse_rms.
 YS, COUNTS, WEIGHT_SCALES, PRODUCT_SCALE, OF_INPUT = slice(0, 3), 3, slice(4, 7), 7, slice(8, 11)
@@ -26,7 +30,8 @@ YS, COUNTS, WEIGHT_SCALES, PRODUCT_SCALE, OF_INPUT = slice(0, 3), 3, slice(4, 7)
 
 def _outputs(*arguments: Any) -> tuple[Any, ...]:
     x, weights = arguments[X], arguments[WEIGHTS]
-    recipe, activation, _, _, dtype, saves_input = arguments[INPUT_COUNT:]
+    recipe, activation, *_ = arguments[SETTINGS]
+    is_frozen = arguments[FROZEN_SCALES.start] is not None
     *leading, in_features = x.shape
     tokens = math.prod(leading)
     ys: list[Tensor | None] = [None] * len(weights)
@@ -34,33 +39,42 @@ def _outputs(*arguments: Any) -> tuple[Any, ...]:
     for layer, weight in enumerate(weights):
         if weight is not None:
             rows, columns = weight.shape
-            ys[layer] = x.new_empty(size=(*leading, rows), dtype=dtype)
-            weight_scales[layer] = empty_scale(x, rows, columns, recipe)
+            ys[layer] = x.new_empty(size=(*leading, rows), dtype=arguments[DTYPE])
+            weight_scales[layer] = None if is_frozen else empty_scale(x, rows, columns, recipe)
     counts = product_scale = x_codes = x_scale = inverse_rms = None
     if activation == "relu2":
         counts = x.new_empty(size=(tokens, 2), dtype=torch.float32)
     # Under "blockwise", dW takes other scales than the forward product.
-    if activation is not None and recipe != "blockwise":
+    if activation is not None and recipe != "blockwise" and not is_frozen:
         product_scale = empty_scale(x, tokens, weights[0].shape[0], recipe)
-    if saves_input:
+    if arguments[SAVES_INPUT]:
         x_codes, x_scale = empty_saved_input(x, tokens, in_features, recipe)
     if arguments[NORM_WEIGHT] is not None:
         inverse_rms = x.new_empty(size=(tokens,), dtype=torch.float32)
     return *ys, counts, *weight_scales, product_scale, x_codes, x_scale, inverse_rms
 
 
+def scales_of(arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The weights' scales, whether they came or were found."""
+    return (
+        outputs[WEIGHT_SCALES]
+        if arguments[FROZEN_SCALES.start] is None
+        else arguments[FROZEN_SCALES]
+    )
+
+
 def run_forward(*arguments: Any) -> tuple[Any, ...]:
     outputs = _outputs(*arguments)
     x, norm_weight = arguments[X], arguments[NORM_WEIGHT]
-    recipe, activation, epsilon, weight_offset, _, _ = arguments[INPUT_COUNT:]
+    recipe, activation, epsilon, weight_offset, amax_limit = arguments[SETTINGS]
     x_codes, x_scale, inverse_rms = outputs[OF_INPUT]
     if norm_weight is None:
         x, norm = as_rows(x), None
     else:
         x = as_aligned_rows(x)
         norm = as_aligned_rows(norm_weight), epsilon, weight_offset, inverse_rms
-    source = x, x_codes, x_scale, norm
-    parts = arguments[WEIGHTS], arguments[BIASES], outputs[YS], outputs[WEIGHT_SCALES]
+    source = x, x_codes, x_scale, norm, frozen_casts(arguments[FROZEN_SCALES.start], amax_limit)
+    parts = arguments[WEIGHTS], arguments[BIASES], outputs[YS], scales_of(arguments, outputs)
     layers = tuple(zip(*parts, strict=True))
     if activation is None:
         layers = tuple(layer for layer in layers if layer[0] is not None)
@@ -75,7 +89,8 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
 
 forward = operator(
     f"fused_forward(Tensor x, Tensor? norm_weight, {for_each_layer('Tensor? weight')}, "
-    f"{for_each_layer('Tensor? bias')}, {SETTINGS_SCHEMA}, ScalarType dtype, bool saves_input) -> "
+    f"{for_each_layer('Tensor? bias')}, {SETTINGS_SCHEMA}, ScalarType dtype, bool saves_input, "
+    f"{for_each_layer('Tensor? frozen_scale')}) -> "
     f"({for_each_layer('Tensor y')}, Tensor counts, {for_each_layer('Tensor weight_scale')}, "
     "Tensor product_scale, Tensor x_codes, Tensor x_scale, Tensor inverse_rms)",
     _outputs,

@@ -12,6 +12,9 @@ MOST_LAYERS = 3
 # The differentiable inputs. Their gradients, and the dtypes of those, come in the same order.
 X, NORM_WEIGHT, WEIGHTS, BIASES = 0, 1, slice(2, 5), slice(5, 8)
 INPUT_COUNT = 8
+# The forward pass's settings follow, then the output's dtype, `saves_input`, and the scales of
+# weights that are frozen: all or none.
+SETTINGS, DTYPE, SAVES_INPUT, FROZEN_SCALES = slice(8, 13), 13, 14, slice(15, 18)
 
 
 class Settings(NamedTuple):
@@ -19,9 +22,12 @@ class Settings(NamedTuple):
     activation: str | None
     epsilon: float
     weight_offset: float
+    amax_limit: float | None = None
 
 
-SETTINGS_SCHEMA = "str recipe, str? activation, float epsilon, float weight_offset"
+SETTINGS_SCHEMA = (
+    "str recipe, str? activation, float epsilon, float weight_offset, float? amax_limit"
+)
 
 
 def for_each_layer(declaration: str) -> str:

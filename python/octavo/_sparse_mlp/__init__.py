@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from octavo import _fused
-from octavo._checks import FLOAT_DTYPES, check_layer, check_tensor
+from octavo._checks import FLOAT_DTYPES, check_tensor
 from octavo._core import SPARSE_GROUP, SPARSE_KEPT
 from octavo._engine import may_need_gradient, output_dtype
 from octavo._linear import linear
 from octavo._sparse_mlp.formula import FORMULA
 from octavo._sparse_mlp.passes import OPERATION
+from octavo._weight import check_layer
 
 __all__ = ["RECIPE", "pruning_counts", "relu2_mlp"]
 

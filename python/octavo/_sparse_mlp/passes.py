@@ -49,7 +49,7 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
     y, counts, x_codes, x_scale, codes, metadata, scale = outputs
     _core.sparse_mlp_forward(
         _host,
-        (as_rows(x), x_codes, x_scale, None),
+        (as_rows(x), x_codes, x_scale, None, None),
         ((up, up_bias, None, None), (down, down_bias, y, None)),
         (codes, metadata, scale, up.shape[0]),
         counts,

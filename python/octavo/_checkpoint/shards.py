@@ -1,0 +1,120 @@
+"""Reads a checkpoint's safetensors files, one tensor at a time."""
+
+import glob
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from octavo._checkpoint.errors import CheckpointError, about, first_sentence, quoted
+from octavo._checkpoint.json_file import parse_json, read_json
+from octavo._checkpoint.source import Source
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+MOST_INDEX_BYTES = 2**26
+_LENGTH_BYTES = 8
+
+
+class Entry(NamedTuple):
+    file: Path
+    dtype: str
+    """As safetensors spells it, such as "BF16"."""
+    shape: tuple[int, ...]
+
+
+def _read_index(path: Path) -> dict[str, list[str]]:
+    """The tensors of each file."""
+    index = read_json(path, MOST_INDEX_BYTES)
+    files = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(files, dict) or not files:
+        raise CheckpointError('it has no "weight_map" that lists tensors')
+    tensors: dict[str, list[str]] = {}
+    for name, file in files.items():
+        tensors.setdefault(file if isinstance(file, str) else "", []).append(name)
+    for file, (name, *_) in tensors.items():
+        parts = PurePosixPath(file.replace("\\", "/")).parts
+        if not parts or parts[0].startswith("/") or ".." in parts or not file.isprintable():
+            raise CheckpointError(
+                f"it puts {name} in {quoted(files[name])}, which is no file inside the folder"
+            )
+    return tensors
+
+
+def _cut_tensor(path: Path) -> str | None:
+    """The first one that the file's header places past its end. safetensors doesn't say."""
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            header = parse_json(file.read(min(length, MOST_INDEX_BYTES)))
+        room = path.stat().st_size - _LENGTH_BYTES - length
+        ends = [(each["data_offsets"][1], name) for name, each in header.items() if "dtype" in each]
+        return min((end for end in ends if end[0] > room), default=(0, None))[1]
+    except (CheckpointError, OSError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def _open(path: Path, listed: list[str] | None) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    holding = "" if listed is None else f", and should hold {listed[0]}"
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing{holding}")
+    try:
+        return safe_open(path, framework="pt")  # type: ignore[no-untyped-call, unused-ignore]
+    except (SafetensorError, OSError) as error:
+        if (name := _cut_tensor(path)) is not None:
+            fault = f"is cut off, from the tensor {name} on"
+        else:
+            fault = f"is not a whole safetensors file ({first_sentence(error)}){holding}"
+        raise CheckpointError(f"{path} {fault}; copy or download it again") from error
+
+
+class Shards:
+    """Opening checks every file's header, so a fault shows before any work is done."""
+
+    def __init__(self, source: Source) -> None:
+        folder = source.fetch([SINGLE_FILE, INDEX_FILE])
+        listed: dict[str, list[str]] | dict[str, None]
+        if (folder / SINGLE_FILE).exists():
+            self.listing, listed = folder / SINGLE_FILE, {SINGLE_FILE: None}
+        elif (folder / INDEX_FILE).exists():
+            self.listing = folder / INDEX_FILE
+            with about(self.listing):
+                listed = _read_index(self.listing)
+            source.fetch(map(glob.escape, listed))
+        else:
+            raise CheckpointError(
+                f"{source.name} has neither {SINGLE_FILE} nor {INDEX_FILE}; pickled weights are "
+                "never read, so save the model as safetensors first"
+            )
+        self.entries: dict[str, Entry] = {}
+        self.files: dict[Path, list[str]] = {}
+        for file, names in sorted(listed.items()):
+            self._add(folder / file, names)
+        self._current: tuple[Path, Any] | None = None
+
+    def _add(self, path: Path, listed: list[str] | None) -> None:
+        handle = _open(path, listed)
+        held = set(handle.keys())
+        self.files.setdefault(path, []).extend(sorted(held) if listed is None else listed)
+        for name in self.files[path]:
+            if name not in held:
+                raise CheckpointError(f"{path} lacks {name}, which {INDEX_FILE} puts there")
+            piece = handle.get_slice(name)
+            self.entries[name] = Entry(path, piece.get_dtype(), tuple(piece.get_shape()))
+
+    def fault(self, name: str, text: str) -> CheckpointError:
+        return CheckpointError(f"{self.entries[name].file}: {name} {text}")
+
+    def read(self, name: str) -> Tensor:
+        """A view of the file. One file is open at a time, since its pages count as memory."""
+        path = self.entries[name].file
+        if self._current is None or self._current[0] != path:
+            self._current = path, _open(path, [name])
+        try:
+            tensor: Tensor = self._current[1].get_tensor(name)
+        # safetensors passes on whatever PyTorch makes of a dtype that it lacks.
+        except Exception as error:
+            raise self.fault(name, f"can't be read ({first_sentence(error)})") from error
+        return tensor

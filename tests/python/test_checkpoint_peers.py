@@ -1,0 +1,93 @@
+"""Checkpoints go both ways between Octavo and the implementations that others use."""
+
+import itertools
+
+import pytest
+import torch
+
+import emulation
+import octavo
+from checks import assert_same_bits
+from decoders import decoder
+from frozen import BLOCK, E4M3, dequantized_twin, frozen, frozen_names
+from mixtures import mixture
+from samples import each
+
+transformers = pytest.importorskip("transformers")
+
+# The peers take only whole blocks.
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+MODELS = {"llama": lambda: decoder(**WIDE), "mixtral": lambda: mixture(**WIDE)}
+
+
+def assert_same_weights(actual, expected):
+    state = actual.state_dict()
+    for name, tensor in expected.state_dict().items():
+        assert_same_bits(state[name], tensor, name)
+
+
+def read_by_transformers(folder, settings):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=settings
+    )
+
+
+@each("name", list(MODELS))
+def test_transformers_reads_our_blocks(tmp_path, name):
+    plain = MODELS[name]()
+    octavo.save(frozen(plain, BLOCK), tmp_path, format="fp8")
+    theirs = read_by_transformers(tmp_path, transformers.FineGrainedFP8Config(dequantize=True))
+    assert_same_weights(theirs, dequantized_twin(plain, BLOCK))
+
+
+# In this format, transformers has no experts by blocks.
+@each("name, granularity", [*itertools.product(MODELS, ["tensor", "row"]), ("llama", BLOCK)])
+def test_transformers_reads_our_compressed_tensors(tmp_path, name, granularity):
+    pytest.importorskip("compressed_tensors")
+    plain = MODELS[name]()
+    octavo.save(frozen(plain, granularity), tmp_path)
+    theirs = read_by_transformers(
+        tmp_path, transformers.CompressedTensorsConfig(run_compressed=False)
+    )
+    assert_same_weights(theirs, dequantized_twin(plain, granularity))
+
+
+def test_transformers_refuses_a_conv1d_rather_than_misread_it(tmp_path):
+    with pytest.warns(UserWarning, match="only octavo.load reads the result"):
+        octavo.save(decoder("gpt2", hidden_size=128), tmp_path, format="fp8")
+    with pytest.raises(RuntimeError):
+        read_by_transformers(tmp_path, transformers.FineGrainedFP8Config(dequantize=True))
+
+
+def calibrate(layer, granularity):
+    """What a calibration would find, in the parameters that the package has made for it."""
+    layer.weight_scale.data.copy_(emulation.quantize(layer.weight, granularity).scale)
+    if hasattr(layer, "input_scale"):
+        layer.input_scale.data.fill_(0.03)
+
+
+@each("preset, granularity", [("FP8", "tensor"), ("FP8_DYNAMIC", "row"), ("FP8_BLOCK", BLOCK)])
+def test_we_read_what_the_compressed_tensors_package_saves(tmp_path, preset, granularity):
+    package = pytest.importorskip("compressed_tensors.quantization")
+    compressors = pytest.importorskip("compressed_tensors.compressors")
+    theirs = decoder(**WIDE)
+    settings = package.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    package.apply_quantization_config(theirs, settings)
+    layers = {name: each for name, each in theirs.named_modules() if hasattr(each, "weight_scale")}
+    for layer in layers.values():
+        calibrate(layer, granularity)
+    compressor = compressors.ModelCompressor.from_pretrained_model(theirs)
+    compressor.compress_model(theirs)
+    theirs.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    compressor.decompress_model(theirs)
+
+    ours = octavo.load(tmp_path)
+    assert frozen_names(ours) == list(layers)
+    for name, layer in layers.items():
+        own = ours.get_submodule(name)
+        assert own.weight.dtype == E4M3
+        assert_same_bits(
+            octavo.Quantized(own.weight, own.weight_scale, granularity).dequantize(), layer.weight
+        )
+        assert hasattr(own, "input_scale") == (preset == "FP8")

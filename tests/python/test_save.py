@@ -1,0 +1,187 @@
+"""`save`: what it writes, and what it leaves when it fails."""
+
+import copy
+import errno
+import fcntl
+import json
+import os
+import resource
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+import octavo
+from checkpoints import contents, read_tensors, write_checkpoint
+from checks import assert_same_bits, pattern
+from decoders import decoder, step
+from frozen import BLOCK, GRANULARITIES, assert_same_state, frozen
+from mixtures import mixture
+from octavo._checkpoint import staging, writer
+from samples import each
+
+MODELS = {
+    "llama": lambda: decoder(intermediate_size=200).bfloat16(),
+    "tied": lambda: decoder("gemma"),
+    "gpt2": lambda: decoder("gpt2").eval(),
+    "mixtral": lambda: mixture("mixtral"),
+    "deepseek": lambda: mixture("deepseek_v3"),
+    "whole stacks": lambda: mixture("gpt_oss"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:octavo.save.*Conv1D")
+@each("granularity, format", [*((g, "compressed-tensors") for g in GRANULARITIES), (BLOCK, "fp8")])
+@each("name", list(MODELS))
+def test_saving_and_loading_keeps_every_bit(device, tmp_path, name, granularity, format):
+    model = frozen(MODELS[name]().to(device), granularity)
+    octavo.save(model, tmp_path, format=format)
+    loaded = octavo.load(tmp_path, device=device)
+    assert_same_state(loaded, model)
+    # A model that is cast rounds its rotary frequencies too.
+    loaded.to(model.dtype).set_attn_implementation(model.config._attn_implementation)
+    assert_same_bits(step(loaded)["logits"], step(model)["logits"])
+
+
+@each("kind", ["static", "channel", "block"])
+def test_a_loaded_checkpoint_is_written_as_it_came(tmp_path, kind):
+    write_checkpoint(mixture("qwen2_moe"), tmp_path / "in", kind)
+    octavo.save(octavo.load(tmp_path / "in"), tmp_path / "out")
+    before, after = read_tensors(tmp_path / "in"), read_tensors(tmp_path / "out")
+    assert after.keys() == before.keys()
+    for name, tensor in before.items():
+        assert_same_bits(after[name], torch.atleast_1d(tensor), name)
+
+
+def test_layers_of_several_kinds_and_several_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "MOST_SHARD_BYTES", 20_000)
+    model = frozen(mixture("qwen2_moe"), BLOCK, filter=lambda _, name: "shared" in name)
+    octavo.freeze(model, "tensor", filter=lambda _, name: name.endswith("q_proj"))
+    octavo.save(model, tmp_path)
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 3
+    assert_same_state(octavo.load(tmp_path), model)
+
+
+@each("format, granularity", [("compressed-tensors", "row"), ("fp8", BLOCK)])
+def test_a_model_that_is_not_frozen_is_quantized_on_the_way(tmp_path, format, granularity):
+    model = octavo.convert(mixture(), force=True)
+    before = copy.deepcopy(model)
+    octavo.save(model, tmp_path, format=format)
+    assert_same_state(model, before)
+    assert_same_state(octavo.load(tmp_path), frozen(model, granularity))
+
+
+def test_what_a_format_cannot_hold_is_refused(tmp_path):
+    model = frozen(decoder())
+    with pytest.raises(ValueError, match=pattern("save: model.layers.0.…is scaled by 'row', but")):
+        octavo.save(model, tmp_path / "out", format="fp8")
+    with pytest.raises(ValueError, match=pattern("save: format is 'gguf'")):
+        octavo.save(model, tmp_path / "out", format="gguf")
+    with pytest.raises(TypeError, match=pattern("save: model is a Linear")):
+        octavo.save(model.lm_head, tmp_path / "out")
+    model.model.layers[0].mlp.down_proj.weight_scale[0] = torch.nan
+    with pytest.raises(ValueError, match=pattern("save: …down_proj.weight has a NaN")):
+        octavo.save(model, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture
+def existing(tmp_path):
+    """A sharded checkpoint, with other files around it."""
+    folder = tmp_path / "out"
+    with mock.patch.object(writer, "MOST_SHARD_BYTES", 20_000):
+        octavo.save(decoder(), folder)
+    (folder / "notes").mkdir()
+    for name in ("tokenizer.json", "notes/run.txt"):
+        (folder / name).write_text("{}")
+    return folder
+
+
+@each("can_exchange", [True, False])
+def test_a_checkpoint_is_replaced_only_when_asked_and_other_files_stay(
+    existing, monkeypatch, can_exchange
+):
+    model, before = frozen(decoder()), contents(existing)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        octavo.save(model, existing)
+    assert contents(existing) == before
+    if not can_exchange:
+        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+    octavo.save(model, existing, overwrite=True)
+    assert_same_state(octavo.load(existing), model)
+    kept = {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "notes/run.txt",
+    }
+    assert set(map(str, contents(existing))) == kept
+    assert list(existing.parent.iterdir()) == [existing]
+    assert len({(existing / name).stat().st_mode for name in kept}) == 1
+
+
+def test_a_full_disk_leaves_what_was_there(existing):
+    model, before = frozen(decoder()), contents(existing)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+            octavo.save(model, existing, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(existing) == before
+    assert list(existing.parent.iterdir()) == [existing]
+
+
+def test_a_kill_at_any_step_leaves_a_whole_checkpoint_and_no_broken_one(existing, tmp_path_factory):
+    """What a kill would leave is what the disk holds before each change to it."""
+    model, before, moments = frozen(decoder()), contents(existing), []
+
+    def recording(function):
+        def call(*arguments, **options):
+            moments.append({folder.name: contents(folder) for folder in existing.parent.iterdir()})
+            return function(*arguments, **options)
+
+        return call
+
+    steps = {
+        name: recording(getattr(os, name))
+        for name in ("rename", "fsync", "link", "unlink", "chmod")
+    }
+    with mock.patch.multiple(os, **steps):
+        octavo.save(model, existing, overwrite=True)
+    after = contents(existing)
+    new_files = {path: after[path] for path in after if path.name.startswith(("model", "config"))}
+    assert len(moments) > 10
+    for moment in moments:
+        assert moment.pop("out") in (before, after)
+        for files in moment.values():
+            looks_complete = any(path.name == "config.json" for path in files)
+            assert not looks_complete or files == before or new_files.items() <= files.items()
+
+
+def test_leftovers_are_cleared_unless_their_save_still_runs(existing):
+    dead, running = (
+        shutil.copytree(existing, existing.with_name(f".out.partial-{i}")) for i in "ab"
+    )
+    lock = os.open(running, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    octavo.save(decoder(), existing, overwrite=True)
+    os.close(lock)
+    assert (dead.exists(), running.exists()) == (False, True)
+
+
+def test_the_current_folder_and_a_link_can_be_written(tmp_path, monkeypatch):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    monkeypatch.chdir(tmp_path / "real")
+    model = frozen(decoder())
+    octavo.save(model, ".")
+    octavo.save(octavo.load("."), tmp_path / "link", overwrite=True)
+    assert (tmp_path / "link").is_symlink()
+    assert_same_state(octavo.load("."), model)
+    assert json.loads((tmp_path / "real/config.json").read_text())["architectures"] == [
+        "LlamaForCausalLM"
+    ]
