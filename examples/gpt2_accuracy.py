@@ -72,8 +72,8 @@ def python_reference() -> str:
     return "\n".join(dict.fromkeys(paragraphs))
 
 
-def shuffled_sequences(text: str) -> Tensor:
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(text, verbose=False))
+def shuffled_sequences(text: str, model: str = MODEL) -> Tensor:
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(model).encode(text, verbose=False))
     count = len(tokens) // SEQUENCE_LENGTH
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
     return tokens[: count * SEQUENCE_LENGTH].view(count, SEQUENCE_LENGTH)[order]

@@ -86,7 +86,7 @@ def forward(
 
 
 def float32_passes(stack: Module, inputs: Inputs) -> tuple[Tensor, ...]:
-    """The output, then the gradients of the input and of each parameter."""
+    """The output, then the gradients of the input and of each parameter that has one."""
     stack = copy.deepcopy(stack).float()
     outputs, x_gradients = [], []
     # A sequence at a time, because attention in float32 stores its matrix of scores.
@@ -96,7 +96,8 @@ def float32_passes(stack: Module, inputs: Inputs) -> tuple[Tensor, ...]:
         y.backward(gradient.float())
         outputs.append(y.detach())
         x_gradients.append(_gradient(x))
-    return torch.cat(outputs), torch.cat(x_gradients), *map(_gradient, stack.parameters())
+    trained = (each for each in stack.parameters() if each.requires_grad)
+    return torch.cat(outputs), torch.cat(x_gradients), *map(_gradient, trained)
 
 
 def _gradient(leaf: Tensor) -> Tensor:

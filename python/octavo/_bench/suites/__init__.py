@@ -1,8 +1,19 @@
 """The suites, by name."""
 
-from octavo._bench.suites import codec, experts, gemm, graph, grid, linear, model, quantize, sparse
+from octavo._bench.suites import (
+    codec,
+    decode,
+    experts,
+    gemm,
+    graph,
+    grid,
+    linear,
+    model,
+    quantize,
+    sparse,
+)
 
 SUITES = {
     module.SUITE.name: module.SUITE
-    for module in (gemm, linear, grid, model, experts, sparse, graph, quantize, codec)
+    for module in (gemm, linear, grid, model, experts, sparse, graph, decode, quantize, codec)
 }
