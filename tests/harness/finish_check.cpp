@@ -32,7 +32,7 @@ std::ostream& operator<<(std::ostream& stream, const FinishCase& c) {
   if (c.residual) stream << (c.spoils_residual ? ", spoiled" : ",") << " residual " << *c.residual;
   if (c.activation) stream << ", " << *c.activation;
   if (c.finds_amax) stream << ", amax";
-  if (c.out_scale) stream << ", out_scale " << *c.out_scale;
+  if (c.out_scale != 0) stream << ", out_scale " << c.out_scale;
   return stream;
 }
 
@@ -44,7 +44,7 @@ FinishCheck::FinishCheck(DeviceKind device, const FinishCase& c, Shape out, Rand
     residual_.emplace(device, residual, kAligned);
   }
   if (c.finds_amax) amax_.emplace(device, filled(kScalar, 0));
-  if (c.out_scale) out_scale_.emplace(device, filled(kScalar, *c.out_scale));
+  if (c.out_scale != 0) out_scale_.emplace(device, filled(kScalar, c.out_scale));
 }
 
 Finish FinishCheck::finish() const {
@@ -73,12 +73,12 @@ Estimate FinishCheck::result(const Reals& sums) const {
 Verdict FinishCheck::verdict(const Tensor& out, const Reals& sums) const {
   Estimate wanted = result(sums);
   const Verdict amax = amax_ ? has_amax_of(*amax_, wanted) : testing::AssertionSuccess();
-  if (case_.out_scale) {
+  if (case_.out_scale != 0) {
     for (double& value : wanted.values.elements) {
       if (std::isinf(value)) value = std::numeric_limits<double>::quiet_NaN();
     }
-    wanted.values = reference::times(wanted.values, 1 / *case_.out_scale);
-    wanted.bounds = reference::times(wanted.bounds, 1 / *case_.out_scale);
+    wanted.values = reference::times(wanted.values, 1 / case_.out_scale);
+    wanted.bounds = reference::times(wanted.bounds, 1 / case_.out_scale);
   }
   return has_values("out", out, wanted.values, wanted.bounds) & amax;
 }

@@ -14,8 +14,8 @@ struct FinishCase {
   std::optional<DType> residual = {};
   std::optional<Activation> activation = {};
   bool finds_amax = false;
-  std::optional<float> out_scale = {};  ///< a power of two, so that the division is exact
-  bool spoils_residual = false;         ///< with NaN and both infinities
+  float out_scale = 0;           ///< none, or a power of two, so that the division is exact
+  bool spoils_residual = false;  ///< with NaN and both infinities
 
   friend std::ostream& operator<<(std::ostream& stream, const FinishCase& c);
 };

@@ -63,15 +63,22 @@ GemmJob layer_of(std::int64_t tokens, std::int64_t features) {
   return job;
 }
 
-TEST(GemmPlan, StreamsTheWeightThroughTheRowsOfAllMultiprocessorsForFewTokens) {
+TEST(GemmPlan, StreamsTheWeightThroughTheTilesRowsForFewTokens) {
   for (const int tokens : {1, 16, 64}) {
     const GemmJob job = planned(layer_of(tokens, 8192), kH100);
     EXPECT_EQ(job.out.shape, (Shape{1, 8192, tokens}));
     EXPECT_EQ(job.plan.tile_columns, kFewColumns);
-    EXPECT_EQ(job.plan.clusters, 128);
     EXPECT_TRUE(job.column_scale && !job.row_scale);
     EXPECT_TRUE(job.row_bias.data != nullptr && job.bias.data == nullptr);
   }
+}
+
+TEST(GemmPlan, SplitsKForFewTokensAndFewFeatures) {
+  GemmJob job = layer_of(16, 4096);
+  job.a.shape.columns = job.b.shape.columns = 14336;
+  job = planned(job, kH100);
+  EXPECT_EQ(job.out.shape, (Shape{1, 4096, 16}));
+  EXPECT_EQ(job.plan.splits, 4);
 }
 
 TEST(GemmPlan, SwapsNothingThatNoInstanceTakes) {
