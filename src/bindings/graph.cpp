@@ -103,9 +103,10 @@ void define_operations(nb::module_& module) {
 /// Whether the verifier would take such a node. The front end leaves any other outside.
 bool can_express(Operation operation, const std::vector<Type>& operands, Type result) {
   Graph trial;
-  Node node{std::move(operation), {}, std::move(result)};
-  for (const Type& operand : operands) node.operands.push_back(trial.add({Outside{}, {}, operand}));
-  trial.add(std::move(node));
+  std::vector<Value> inputs;
+  inputs.reserve(operands.size());
+  for (const Type& operand : operands) inputs.push_back(trial.add({Outside{}, {}, operand}));
+  trial.add({std::move(operation), inputs, std::move(result)});
   try {
     verify_form(trial, "");
     verify(trial, Invariant::true_strides, "");
@@ -118,8 +119,8 @@ bool can_express(Operation operation, const std::vector<Type>& operands, Type re
 void define_nodes(nb::module_& module) {
   nb::class_<Node>(module, "Node")
       .def_ro("operation", &Node::operation)
-      .def_ro("operands", &Node::operands)
-      .def_ro("type", &Node::type)
+      .def_prop_ro("operands", [](const Node& node) -> std::vector<Value> { return node.operands; })
+      .def_prop_ro("type", [](const Node& node) { return node.type.copy(); })
       .def_ro("origin", &Node::origin)
       .def_prop_ro("is_view", [](const Node& node) { return is_view(node.operation); })
       .def("computes", [](const Node& node, const Operation& operation) {
@@ -129,9 +130,9 @@ void define_nodes(nb::module_& module) {
       .def(nb::init<>())
       .def(
           "add",
-          [](Graph& self, Operation operation, std::vector<Value> operands,
-             std::optional<Type> type, int origin) {
-            return self.add({std::move(operation), std::move(operands), std::move(type), origin});
+          [](Graph& self, Operation operation, const std::vector<Value>& operands,
+             const std::optional<Type>& type, int origin) {
+            return self.add({std::move(operation), operands, type, origin});
           },
           "operation"_a, "operands"_a, "type"_a.none(), "origin"_a)
       .def("nodes",

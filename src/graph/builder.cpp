@@ -20,7 +20,7 @@ Lengths shape_of_product(const Type& a, const Type& b) {
 
 }  // namespace
 
-Value Builder::add(Operation operation, std::vector<Value> operands, std::optional<Type> type) {
+Value Builder::add(Operation operation, Operands operands, SharedType type) {
   return graph_.add({std::move(operation), std::move(operands), std::move(type), origin_});
 }
 
@@ -28,7 +28,7 @@ Value Builder::input(std::string name, Type type) {
   return outside(std::move(name), {}, std::move(type));
 }
 
-Value Builder::outside(std::string name, std::vector<Value> operands, std::optional<Type> type) {
+Value Builder::outside(std::string name, Operands operands, SharedType type) {
   return add(Outside{std::move(name), {}}, std::move(operands), std::move(type));
 }
 
@@ -121,13 +121,12 @@ Value Builder::dequantize(Value codes, const std::vector<Value>& scales,
                           std::vector<std::vector<std::int64_t>> runs, DType dtype) {
   std::vector<Value> operands = scales;
   operands.insert(operands.begin(), codes);
-  return add(Dequantize{std::move(runs)}, std::move(operands), contiguous(dtype, shape_of(codes)));
+  return add(Dequantize{std::move(runs)}, operands, contiguous(dtype, shape_of(codes)));
 }
 
-Value Builder::scaled_product(const ScaledProduct& product, std::vector<Value> operands,
-                              DType dtype) {
+Value Builder::scaled_product(const ScaledProduct& product, Operands operands, DType dtype) {
   const Lengths shape =
-      shape_of_product(graph().type_of(operands.at(0)), graph().type_of(operands.at(2)));
+      shape_of_product(graph().type_of(operands[0]), graph().type_of(operands[2]));
   return add(product, std::move(operands), layout_of_product(dtype, shape));
 }
 

@@ -19,17 +19,17 @@ class Builder {
   /// For the nodes from here on.
   void set_origin(int origin) { origin_ = origin; }
   virtual const Graph& graph() const { return graph_; }
-  /// Copies, since adding a node moves the others.
+  /// Copies, for the caller to change.
   Type type_of(Value value) const { return graph().type_of(value); }
   Lengths shape_of(Value value) const { return graph().type_of(value).shape; }
   DType dtype_of(Value value) const { return graph().type_of(value).dtype; }
 
   /// Infers nothing.
-  virtual Value add(Operation operation, std::vector<Value> operands, std::optional<Type> type);
+  virtual Value add(Operation operation, Operands operands, SharedType type);
 
   Value input(std::string name, Type type);
   /// It expects its operands as they lie now.
-  Value outside(std::string name, std::vector<Value> operands, std::optional<Type> type = {});
+  Value outside(std::string name, Operands operands, SharedType type = {});
   Value constant(double value, DType dtype = DType::float32);
 
   /// Any of the four views. A reshape copies first where no view exists.
@@ -56,7 +56,7 @@ class Builder {
   Value dequantize(Value codes, const std::vector<Value>& scales,
                    std::vector<std::vector<std::int64_t>> runs, DType dtype);
   /// The result lies as the kernel writes it. The operands stay as they are.
-  Value scaled_product(const ScaledProduct& product, std::vector<Value> operands, DType dtype);
+  Value scaled_product(const ScaledProduct& product, Operands operands, DType dtype);
   Value product_amax(Value product);
 
  private:

@@ -115,7 +115,7 @@ class FormCheck {
     want_operands(outside.operand_types.size());
     for (int place = 0; place < std::ssize(node_.operands); ++place) {
       const std::optional<Type>& expected = outside.operand_types[place];
-      const std::optional<Type>& given = graph_[node_.operands[place]].type;
+      const SharedType& given = graph_[node_.operands[place]].type;
       if (!expected) {
         if (given) fail_at(place, "it expects something without a type");
         continue;

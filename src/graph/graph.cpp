@@ -1,24 +1,29 @@
 #include "graph/graph.h"
 
 #include <stdexcept>
-#include <utility>
 
 namespace octavo::graph {
 
-Value Graph::add(Node node) {
-  auto* outside = std::get_if<Outside>(&node.operation);
+Value Graph::add(const Node& node) {
+  if (size_ == std::ssize(nodes_)) {
+    nodes_.push_back(node);
+  } else {
+    nodes_[size_] = node;
+  }
+  Node& added = nodes_[size_];
+  added.type = *types_.insert(added.type).first;
+  auto* outside = std::get_if<Outside>(&added.operation);
   if (outside != nullptr && outside->operand_types.empty()) {
-    for (const Value operand : node.operands) {
-      const bool exists = operand >= 0 && operand < size();
-      outside->operand_types.push_back(exists ? nodes_[operand].type : std::nullopt);
+    for (const Value operand : added.operands) {
+      const bool exists = operand >= 0 && operand < size_;
+      outside->operand_types.push_back(exists ? nodes_[operand].type.copy() : std::nullopt);
     }
   }
-  nodes_.push_back(std::move(node));
-  return size() - 1;
+  return size_++;
 }
 
 const Type& Graph::type_of(Value value) const {
-  const std::optional<Type>& type = nodes_[value].type;
+  const SharedType& type = nodes_[value].type;
   if (!type) throw std::logic_error("a type was wanted of " + dump(*this, value));
   return *type;
 }

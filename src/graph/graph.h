@@ -1,25 +1,26 @@
 // The regions of a tensor program that lie around its products.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
+#include "graph/operands.h"
 #include "graph/operations.h"
+#include "graph/shared_type.h"
 
 namespace octavo::graph {
-
-/// A node's result, by the node's place in its graph.
-using Value = int;
 
 inline constexpr int kNoOrigin = -1;
 
 struct Node {
   Operation operation;
-  std::vector<Value> operands;
+  Operands operands;
   /// Only an `Outside` may lack one: its result is no tensor, or of another dtype.
-  std::optional<Type> type;
+  SharedType type;
   /// The front end's number for the node that this one is, or was made for.
   int origin = kNoOrigin;
 
@@ -34,18 +35,23 @@ struct Node {
 class Graph {
  public:
   /// Checks nothing: that is the verifier's job.
-  Value add(Node node);
+  Value add(const Node& node);
+  /// Later nodes take over the memory of these. Freeing it for each pass would scatter the nodes of
+  /// a large graph over the heap.
+  void clear() { size_ = 0; }
   void reserve(int nodes) { nodes_.reserve(nodes); }
 
-  std::span<const Node> nodes() const { return nodes_; }
+  std::span<const Node> nodes() const { return std::span(nodes_).first(size_); }
   const Node& operator[](Value value) const { return nodes_[value]; }
-  /// Of a value that has one. As with a node, `add` may move it.
+  /// Of a value that has one.
   const Type& type_of(Value value) const;
-  int size() const { return static_cast<int>(nodes_.size()); }
-  bool operator==(const Graph&) const = default;
+  int size() const { return size_; }
+  bool operator==(const Graph& other) const { return std::ranges::equal(nodes(), other.nodes()); }
 
  private:
   std::vector<Node> nodes_;
+  int size_ = 0;
+  std::unordered_set<SharedType, SharedType::Hash> types_;
 };
 
 /// For each value, whether it is an `Outside`, or one depends on it.

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "plan/layout.h"
 
@@ -26,14 +27,14 @@ std::string term_text(const Length::Term& term) {
 
 }  // namespace
 
-Length Length::symbol(int index) {
-  Length length = 1;
-  length.terms_.push_back({.symbols = {index}});
-  return length;
+Length::Length(std::int64_t factor, std::vector<Term> terms) : factor_(factor) {
+  if (!terms.empty()) terms_ = std::make_shared<const std::vector<Term>>(std::move(terms));
 }
 
+Length Length::symbol(int index) { return {1, {Term{.symbols = {index}}}}; }
+
 std::optional<std::int64_t> Length::number() const {
-  return terms_.empty() ? std::optional(factor_) : std::nullopt;
+  return terms_ ? std::nullopt : std::optional(factor_);
 }
 
 bool Length::is_multiple_of(std::int64_t divisor) const {
@@ -43,17 +44,14 @@ bool Length::is_multiple_of(std::int64_t divisor) const {
 std::optional<Length> Length::divided_by(const Length& divisor) const {
   if (divisor.factor_ == 0 || factor_ % divisor.factor_ != 0) return std::nullopt;
   if (factor_ == 0) return 0;
-  if (!std::includes(terms_.begin(), terms_.end(), divisor.terms_.begin(), divisor.terms_.end())) {
-    return std::nullopt;
-  }
-  Length quotient = factor_ / divisor.factor_;
-  std::set_difference(terms_.begin(), terms_.end(), divisor.terms_.begin(), divisor.terms_.end(),
-                      std::back_inserter(quotient.terms_));
-  return quotient;
+  if (!std::ranges::includes(terms(), divisor.terms())) return std::nullopt;
+  std::vector<Term> rest;
+  std::ranges::set_difference(terms(), divisor.terms(), std::back_inserter(rest));
+  return Length(factor_ / divisor.factor_, std::move(rest));
 }
 
 std::optional<Length> Length::ceil_divided_by(std::int64_t divisor) const {
-  if (terms_.empty()) return ceil_div(factor_, divisor);
+  if (!terms_) return ceil_div(factor_, divisor);
   if (is_multiple_of(divisor)) return divided_by(divisor);
 
   // Lowest terms, so that equal quotients compare equal.
@@ -64,23 +62,22 @@ std::optional<Length> Length::ceil_divided_by(std::int64_t divisor) const {
     return term;
   };
   Term quotient = reduced({factor_, {}, divisor});
-  if (terms_.size() == 1 && quotient.factor == 1) {
+  if (terms().size() == 1 && quotient.factor == 1) {
     // ceil(ceil(x / a) / b) is ceil(x / (a b)).
-    quotient = reduced({terms_[0].factor, terms_[0].symbols, terms_[0].divisor * quotient.divisor});
+    quotient =
+        reduced({terms()[0].factor, terms()[0].symbols, terms()[0].divisor * quotient.divisor});
   } else {
-    for (const Term& term : terms_) {
+    for (const Term& term : terms()) {
       if (term.divisor != 1) return std::nullopt;
       quotient.symbols.push_back(term.symbols.front());
     }
   }
-  Length result = 1;
-  result.terms_.push_back(std::move(quotient));
-  return result;
+  return Length(1, {quotient});
 }
 
 std::int64_t Length::evaluate(std::span<const std::int64_t> symbols) const {
   std::int64_t value = factor_;
-  for (const Term& term : terms_) {
+  for (const Term& term : terms()) {
     std::int64_t product = term.factor;
     for (const int symbol : term.symbols) {
       if (symbol >= std::ssize(symbols)) {
@@ -95,16 +92,21 @@ std::int64_t Length::evaluate(std::span<const std::int64_t> symbols) const {
 
 std::string Length::text() const {
   std::vector<std::string> names;
-  names.reserve(terms_.size());
-  for (const Term& term : terms_) names.push_back(term_text(term));
+  names.reserve(terms().size());
+  for (const Term& term : terms()) names.push_back(term_text(term));
   return product_text(factor_, names);
 }
 
 Length operator*(const Length& left, const Length& right) {
-  Length product = left.factor_ * right.factor_;
-  if (product.factor_ == 0) return product;
-  std::merge(left.terms_.begin(), left.terms_.end(), right.terms_.begin(), right.terms_.end(),
-             std::back_inserter(product.terms_));
+  const std::int64_t factor = left.factor_ * right.factor_;
+  if (factor == 0) return 0;
+  if (left.terms_ && right.terms_) {
+    std::vector<Length::Term> terms;
+    std::ranges::merge(left.terms(), right.terms(), std::back_inserter(terms));
+    return {factor, std::move(terms)};
+  }
+  Length product = left.terms_ ? left : right;
+  product.factor_ = factor;
   return product;
 }
 

@@ -1,8 +1,10 @@
 // Sizes and strides that may depend on what is known only at run time, such as the token count.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -27,7 +29,7 @@ class Length {
   static Length symbol(int index);
 
   std::int64_t factor() const { return factor_; }
-  std::span<const Term> terms() const { return terms_; }
+  std::span<const Term> terms() const { return terms_ ? *terms_ : std::span<const Term>(); }
 
   std::optional<std::int64_t> number() const;
   /// Whatever the symbols are.
@@ -41,11 +43,17 @@ class Length {
   std::string text() const;
 
   friend Length operator*(const Length& left, const Length& right);
-  auto operator<=>(const Length&) const = default;
+  friend bool operator==(const Length& left, const Length& right) {
+    return left.factor_ == right.factor_ &&
+           (left.terms_ == right.terms_ || std::ranges::equal(left.terms(), right.terms()));
+  }
 
  private:
+  Length(std::int64_t factor, std::vector<Term> terms);
+
   std::int64_t factor_;
-  std::vector<Term> terms_;  ///< sorted
+  /// Sorted, and null for a number. Copies share them, because passes copy lengths all the time.
+  std::shared_ptr<const std::vector<Term>> terms_;
 };
 
 using Lengths = std::vector<Length>;

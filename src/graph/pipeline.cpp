@@ -36,8 +36,11 @@ std::vector<std::string> fusions_of(const ScaledProduct& product, bool has_amax)
 
 class Pipeline {
  public:
-  Pipeline(const Graph& graph, std::span<const std::string> without)
-      : graph_(graph), without_(without) {
+  Pipeline(const Graph& graph, std::span<const std::string> without) : without_(without) {
+    // Passes add nodes before others drop them.
+    for (Graph* room : {&graph_, &next_}) room->reserve(3 * graph.size());
+    graph_ = graph;
+
     verify_graph("before the passes");
     for (Value value = 0; value < graph.size(); ++value) {
       const Node& node = graph[value];
@@ -87,12 +90,12 @@ class Pipeline {
     for (const Invariant invariant : kInvariants) {
       if (pass.needs.has(invariant)) restore(invariant);
     }
-    Graph after;
-    Rewriter rewriter(graph_, after);
+    next_.clear();
+    Rewriter rewriter(graph_, next_);
     pass.run(rewriter);
     follow_products(rewriter);
     if (rewriter.changed()) {
-      graph_ = std::move(after);
+      std::swap(graph_, next_);
       holding_ = holding_ & pass.keeps;
       quiet_turns_ = 0;
     }
@@ -140,6 +143,7 @@ class Pipeline {
   }
 
   Graph graph_;
+  Graph next_;
   std::span<const std::string> without_;
   Invariants holding_{Invariant::true_strides, Invariant::lowerable};
   int quiet_turns_ = 0;  ///< since the last change

@@ -32,11 +32,10 @@ void Rewriter::visit(const Rule& rule, Value old) {
 
 void Rewriter::diverge() {
   if (std::exchange(has_diverged_, true)) return;
-  after_.reserve(2 * before_.size());
   for (const Node& node : before_.nodes().first(shared_nodes_)) after_.add(node);
 }
 
-Value Rewriter::add(Operation operation, std::vector<Value> operands, std::optional<Type> type) {
+Value Rewriter::add(Operation operation, Operands operands, SharedType type) {
   diverge();
   return Builder::add(std::move(operation), std::move(operands), std::move(type));
 }
@@ -44,12 +43,12 @@ Value Rewriter::add(Operation operation, std::vector<Value> operands, std::optio
 Value Rewriter::keep(Value old) {
   if (!has_diverged_ && old == shared_nodes_) return shared_nodes_++;
   const Node& node = before_[old];
-  std::vector<Value> operands = moved_operands(old);
+  const std::vector<Value> operands = moved_operands(old);
   if (is_view(node.operation) &&
       graph().type_of(operands[0]) != before_.type_of(node.operands[0])) {
     return view(node.operation, operands[0], before_.type_of(old).shape);
   }
-  return add(node.operation, std::move(operands), node.type);
+  return add(node.operation, operands, node.type);
 }
 
 std::vector<Value> Rewriter::moved_operands(Value old) const {

@@ -35,7 +35,7 @@ class Rewriter final : public Builder {
 
   const Graph& before() const { return before_; }
   const Graph& graph() const override { return has_diverged_ ? after_ : before_; }
-  Value add(Operation operation, std::vector<Value> operands, std::optional<Type> type) override;
+  Value add(Operation operation, Operands operands, SharedType type) override;
 
   /// Asks `rule` about each node in turn. A kept view gets the strides that now follow from its
   /// operand's.

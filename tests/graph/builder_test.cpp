@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <limits>
+#include <utility>
+#include <vector>
 
 #include "graph/invariants.h"
 
@@ -60,6 +62,25 @@ TEST(GraphBuilder, MakesEveryOperationSoundly) {
             "%18 = abs(%12) : f16[32, 32]{32, 1}\n"
             "%19 = max(%18) : f16[]\n"
             "%20 = outside(%19) name=largest\n");
+}
+
+TEST(GraphBuilder, LeavesNoTraceOfClearedNodes) {
+  const auto fill = [](Graph& graph, DType dtype, int readings) {
+    Builder build(graph);
+    const Value x = build.input("x", contiguous(dtype, {Length::symbol(readings), 2}));
+    build.outside("result", std::vector(readings, x));
+  };
+  Graph reused;
+  for (const auto& [dtype, readings] : {std::pair(e4m3, 5), {float32, 2}, {e5m2, 4}}) {
+    Graph fresh;
+    fill(fresh, dtype, readings);
+    EXPECT_FALSE(reused == fresh);
+    reused.clear();
+    fill(reused, dtype, readings);
+    EXPECT_TRUE(reused == fresh) << dump(reused);
+    EXPECT_EQ(reused[1].operands.size(), readings);
+    Builder(reused).constant(1);
+  }
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <array>
 #include <ctime>
 #include <iostream>
-#include <limits>
+#include <vector>
 
 #include "graph/builder.h"
 #include "graph/pipeline.h"
@@ -67,44 +67,45 @@ Graph make_graph(Form form, int nodes) {
   return graph;
 }
 
-struct Times {
-  double small = std::numeric_limits<double>::infinity();
-  double large = small;
+/// Of the process's own CPU time, for one run.
+double seconds_for(const Graph& graph, int runs) {
+  const std::clock_t start = std::clock();
+  for (int run = 0; run < runs; ++run) {
+    EXPECT_TRUE(std::ranges::all_of(rewrite(graph).products, &ProductReport::rewritten));
+  }
+  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC / runs;
+}
+
+struct Growth {
+  double seconds;  ///< of the small graph
+  double factor;   ///< for ten times the nodes
 };
 
-/// In the process's own CPU time. The sizes take turns, and the best of each counts.
-Times time_tenfold(Form form, int nodes, int rounds) {
-  const auto seconds = [](const Graph& graph) {
-    const std::clock_t start = std::clock();
-    const Rewritten rewritten = rewrite(graph);
-    const std::clock_t end = std::clock();
-    EXPECT_TRUE(std::ranges::all_of(rewritten.products, &ProductReport::rewritten));
-    return static_cast<double>(end - start) / CLOCKS_PER_SEC;
-  };
+/// The median round. In each, both sizes do as much work, so that other load meets them alike.
+Growth time_tenfold(Form form, int nodes, int rounds) {
   const Graph small = make_graph(form, nodes);
   const Graph large = make_graph(form, 10 * nodes);
-  Times times;
+  std::vector<Growth> growths;
+  growths.reserve(rounds);
   for (int round = 0; round < rounds; ++round) {
-    times.small = std::min(times.small, seconds(small));
-    times.large = std::min(times.large, seconds(large));
+    const double seconds = seconds_for(small, 10);
+    growths.push_back({seconds, seconds_for(large, 1) / seconds});
   }
-  return times;
+  std::ranges::sort(growths, {}, &Growth::factor);
+  return growths[rounds / 2];
 }
 
 class PassTime : public testing::TestWithParam<Form> {};
 
-/// A square would give 100. No load on the machine brings linear work near the bound.
-TEST_P(PassTime, IsFarFromQuadratic) {
-  const auto [small, large] = time_tenfold(GetParam(), 1000, 3);
-  EXPECT_LT(large, 40 * small);
-}
+/// A square would give 100, and other load brings linear work nowhere near the bound.
+TEST_P(PassTime, IsFarFromQuadratic) { EXPECT_LT(time_tenfold(GetParam(), 1000, 3).factor, 40); }
 
 /// For a Release build on a quiet machine, with --gtest_also_run_disabled_tests.
 TEST_P(PassTime, DISABLED_MeetsItsBounds) {
-  const auto [small, large] = time_tenfold(GetParam(), 10'000, 5);
-  std::cout << "10,000 nodes: " << small << " s; 100,000 nodes: " << large << " s\n";
-  EXPECT_LT(small, 1);
-  EXPECT_LE(large, 15 * small);
+  const auto [seconds, factor] = time_tenfold(GetParam(), 10'000, 7);
+  std::cout << "10,000 nodes take " << seconds << " s, and 100,000 " << factor << " times that\n";
+  EXPECT_LT(seconds, 1);
+  EXPECT_LE(factor, 15);
 }
 
 INSTANTIATE_TEST_SUITE_P(, PassTime, testing::Values(Form::deep, Form::wide, Form::long_operand),

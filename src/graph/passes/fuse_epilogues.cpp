@@ -53,11 +53,10 @@ class EpilogueFuser {
   }
 
   /// Lets `call` compute `old`.
-  Value replace(Value old, Call call) {
+  Value replace(Value old, const Call& call) {
     const Type& type = before_.type_of(old);
     rewriter_.set_origin(before_[call.old_product].origin);
-    const Value fused =
-        rewriter_.scaled_product(call.product, std::move(call.operands), type.dtype);
+    const Value fused = rewriter_.scaled_product(call.product, call.operands, type.dtype);
     rewriter_.set_successor(call.old_product, fused);
     products_[old] = call.old_product;
     rewriter_.set_origin(before_[old].origin);
@@ -70,7 +69,7 @@ class EpilogueFuser {
         element_bytes(before_.type_of(old).dtype) >= element_bytes(call->type.dtype)) {
       return std::nullopt;
     }
-    return replace(old, *std::move(call));
+    return replace(old, *call);
   }
 
   std::optional<Value> fuse_activation(Value old, Activation kind) {
@@ -80,7 +79,7 @@ class EpilogueFuser {
       return std::nullopt;
     }
     call->product.activation = kind;
-    return replace(old, *std::move(call));
+    return replace(old, *call);
   }
 
   std::optional<Value> fuse_addition(Value old, Value result, Value addend) {
@@ -106,7 +105,7 @@ class EpilogueFuser {
     } else {
       return std::nullopt;
     }
-    return replace(old, *std::move(call));
+    return replace(old, *call);
   }
 
   Rewriter& rewriter_;

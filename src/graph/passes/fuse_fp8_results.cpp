@@ -172,7 +172,7 @@ class ResultFuser {
     std::vector<Value> operands = rewriter_.moved_operands(old);
     operands.push_back(scale);
     const DType dtype = before_.type_of(quantizing.cast).dtype;
-    rewriter_.set_successor(old, rewriter_.scaled_product(product, std::move(operands), dtype));
+    rewriter_.set_successor(old, rewriter_.scaled_product(product, operands, dtype));
   }
 
   /// In float32 and of rank 0. A constant is added anew, since its turn may not have come.

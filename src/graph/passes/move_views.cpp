@@ -68,7 +68,7 @@ class ViewMover {
 
  private:
   bool is_codes(Value old) const {
-    const std::optional<Type>& type = before_[old].type;
+    const SharedType& type = before_[old].type;
     return type && is_fp8(type->dtype);
   }
   const Lengths& shape_of(Value old) const { return before_.type_of(old).shape; }

@@ -49,7 +49,7 @@ class LayoutNormalizer {
       lay_out(*outside, operands);
     }
     if (operands == given) return std::nullopt;
-    return rewriter_.add(node.operation, std::move(operands), node.type);
+    return rewriter_.add(node.operation, operands, node.type);
   }
 
  private:

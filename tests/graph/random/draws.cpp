@@ -91,10 +91,11 @@ Value Draws::scale(const Lengths& shape) {
 }
 
 Value Draws::repeat(Value value, int depth) {
-  Node node = build_.graph()[value];
+  const Node node = build_.graph()[value];
   if (depth == 0 || node.as<Outside>() != nullptr || node.as<Product>() != nullptr) return value;
-  for (Value& operand : node.operands) operand = repeat(operand, depth - 1);
-  return build_.add(node.operation, node.operands, node.type);
+  std::vector<Value> operands = node.operands;
+  for (Value& operand : operands) operand = repeat(operand, depth - 1);
+  return build_.add(node.operation, operands, node.type);
 }
 
 Value Draws::read_outside(Value value) {
@@ -102,7 +103,7 @@ Value Draws::read_outside(Value value) {
   return build_.outside(name("reader"), {value}, type);
 }
 
-Value Draws::elementwise(Operation operation, std::vector<Value> operands) {
+Value Draws::elementwise(Operation operation, Operands operands) {
   const Value first = operands[0];
   const Type type = laid_out_like(first, build_.dtype_of(first), build_.shape_of(first));
   return build_.add(std::move(operation), std::move(operands), type);

@@ -40,7 +40,7 @@ class Draws {
   Value read_outside(Value value);
 
   /// These mostly keep the order of their operand's axes in memory, as PyTorch does.
-  Value elementwise(Operation operation, std::vector<Value> operands);
+  Value elementwise(Operation operation, Operands operands);
   Value cast(Value operand, DType dtype);
   /// Either way round, where that means the same.
   Value arithmetic(Arithmetic::Kind kind, Value left, Value right);
