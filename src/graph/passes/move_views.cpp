@@ -127,7 +127,7 @@ class ViewMover {
     // A scale may be stored in FP8 too. The codes are then the operand that repeats nothing.
     const auto claim = [&](Value operand) {
       if (!dequantized_.contains(operand)) return 0;
-      return shape_of(operand) == shape && !spread_.contains(operand) ? 2 : 1;
+      return as_scale(operand).counts == shape ? 2 : 1;
     };
     const bool commutes = node.as<Arithmetic>()->kind == Arithmetic::multiply;
     const int place = commutes && claim(node.operands[1]) > claim(node.operands[0]) ? 1 : 0;

@@ -326,5 +326,15 @@ TEST_F(FoldScales, LeavesWhatNoOperandCanTake) {
   EXPECT_EQ(count<Arithmetic>(), 4);
 }
 
+TEST_F(MoveViews, KnowsTheCodesFromAScaleInFp8AfterABroadcastScale) {
+  const Value a = operand({5, 16});
+  const Value codes = input(e4m3, {16, 8});
+  const Value b = dequantize(codes, build.broadcast(scale(), {16, 8}));
+  const Value narrow_scale = build.cast(input(e4m3, {1, 8}), bfloat16);
+  output({build.product(a, times(narrow_scale, b))});
+  run();
+  expect_granularities(Granularity::tensor, Granularity::column);
+}
+
 }  // namespace
 }  // namespace octavo::graph
