@@ -108,13 +108,11 @@ class ResultFuser {
       if (!next) return;
       step = uses_.source(*next);
     }
-    const auto& product = std::get<ScaledProduct>(before_[step].operation);
     if (marked != step || uses_.count(step) != 2 + amax_counts_[step] || clamp == nullptr) return;
     const double largest =
         before_.type_of(cast).dtype == DType::e4m3 ? kLargest<E4M3> : kLargest<E5M2>;
-    const bool low_suits =
-        product.activation == Activation::relu ? clamp->low <= 0 : clamp->low == -largest;
-    if (!low_suits || clamp->high != largest || !can_come_first(quantizing.factor, step)) return;
+    // Even after a ReLU, since a scale may be negative.
+    if (*clamp != Clamp{-largest, largest} || !can_come_first(quantizing.factor, step)) return;
     quantizings_.emplace(step, quantizing);
     products_of_casts_.emplace(cast, step);
   }

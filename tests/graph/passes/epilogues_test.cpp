@@ -157,6 +157,14 @@ TEST_F(FuseFp8Results, LeavesAQuantizingThatIsNotTheKernels) {
   }
 }
 
+TEST_F(FuseFp8Results, KeepsAClampAtZeroAfterARelu) {
+  const Value y = build.activate(product(5, 8), Activation::relu);
+  const Value clamped = build.clamp(times(y, build.constant(-1.5)), 0, 448);
+  output({build.cast(build.mark_infinities(clamped, y), e4m3)});
+  run();
+  expect_fusions({{"relu"}});
+}
+
 TEST_F(FuseFp8Results, LeavesAResultThatIsReadWide) {
   const Value y = product(5, 8);
   output({quantize(y, scale()), y});
