@@ -149,7 +149,8 @@ GemmJob planned(const GemmJob& job, int multiprocessors) {
   const auto clocks = [](const GemmJob& each) {
     return predict_gemm_clocks(each.out.shape, each.depth(), each.plan);
   };
-  return clocks(turned) < clocks(straight) ? turned : straight;
+  // Where memory bounds both, this one has more of b in flight.
+  return clocks(turned) <= clocks(straight) ? turned : straight;
 }
 
 }  // namespace octavo
