@@ -35,7 +35,7 @@ bool is_below(const Length& left, const Length& right) {
 
 std::string text(const Type& type) {
   constexpr std::array kNames{"f32", "f16", "bf16", "e4m3", "e5m2"};
-  const std::string head = kNames.at(static_cast<std::size_t>(type.dtype)) + text(type.shape);
+  std::string head = kNames.at(static_cast<std::size_t>(type.dtype)) + text(type.shape);
   if (type.strides.empty()) return head;
   std::string strides = text(type.strides);
   strides.front() = '{';

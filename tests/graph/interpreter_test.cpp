@@ -22,7 +22,7 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 class Interpret : public testing::Test {
- protected:
+ public:
   Value given(const Type& type, const Elements& elements) {
     const std::string name = std::to_string(graph.size());
     inputs_[name] = elements;

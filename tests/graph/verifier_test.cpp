@@ -12,7 +12,7 @@ using enum DType;
 
 /// Each case is one node, added to a graph that holds only sound ones.
 class Verifier : public testing::Test {
- protected:
+ public:
   struct Case {
     std::string fault;
     Operation operation;

@@ -62,8 +62,9 @@ Type Draws::laid_out_like(Value model, DType dtype, const Lengths& shape) {
   if (type.shape != shape || chance(20)) return contiguous(dtype, shape);
   std::vector<int> order = in_order(shape.size());
   constexpr std::array<std::int64_t, 1> kTypicalTokens{64};
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](int axis) { return type.strides[axis].evaluate(kTypicalTokens); });
+  std::ranges::sort(order, {}, [&](int axis) {
+    return std::pair(-type.strides[axis].evaluate(kTypicalTokens), axis);
+  });
   return in_memory_order(order, dtype, shape, false);
 }
 
