@@ -96,6 +96,7 @@ def matmul(
     activation: Activation | None,
     out_scale: Tensor | None,
     amax: Tensor | None,
+    saturates_infinities: bool,
 ) -> None: ...
 def copy_codes(host: ModuleType, codes: Tensor, out: Tensor, /) -> None: ...
 def sparsify(

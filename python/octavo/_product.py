@@ -27,6 +27,7 @@ class Arguments(NamedTuple):
     activation: str | None = None
     out_scale: Tensor | None = None
     finds_amax: bool = False  # of the result before `out_scale`, as a second output
+    saturates_infinities: bool = False  # in an FP8 result, where they would get a NaN code
 
 
 def _allocate(given: Arguments) -> list[Tensor]:
@@ -39,7 +40,8 @@ def _allocate(given: Arguments) -> list[Tensor]:
 @operator(
     "matmul(Tensor a, Tensor b, ScalarType out_dtype, Tensor a_scale, str a_granularity, "
     "Tensor b_scale, str b_granularity, Tensor? bias, bool fast_accumulation, Tensor? residual, "
-    "str? activation, Tensor? out_scale, bool finds_amax) -> Tensor[]",
+    "str? activation, Tensor? out_scale, bool finds_amax, "
+    "bool saturates_infinities=False) -> Tensor[]",
     lambda *arguments: _allocate(Arguments(*arguments)),
 )
 def multiply(*arguments: Any) -> list[Tensor]:
@@ -60,6 +62,7 @@ def multiply(*arguments: Any) -> list[Tensor]:
         None if given.activation is None else _core.Activation[given.activation],
         given.out_scale,
         outputs[1] if given.finds_amax else None,
+        given.saturates_infinities,
     )
     return outputs
 

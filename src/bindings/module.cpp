@@ -39,14 +39,15 @@ void dequantize_tensor(handle host, handle data, handle scale, Granularity granu
 void multiply_tensors(handle host, handle a_data, handle a_scale, Granularity a_granularity,
                       handle b_data, handle b_scale, Granularity b_granularity, handle bias,
                       handle out, bool fast_accumulation, handle residual, handle activation,
-                      handle out_scale, handle amax) {
+                      handle out_scale, handle amax, bool saturates_infinities) {
   Tensors tensors("matmul");
   const QuantizedView a{tensors.stack("a", a_data), tensors.stack("a", a_scale), a_granularity};
   const QuantizedView b{tensors.stack("b", b_data), tensors.stack("b", b_scale), b_granularity};
   const MatmulOptions options{tensors.optional_matrix("bias", bias), fast_accumulation,
                               tensors.optional_stack("out_scale", out_scale)};
   Fusions fusions{.residual = tensors.optional_stack("the residual", residual),
-                  .amax = tensors.optional_stack("the amax", amax)};
+                  .amax = tensors.optional_stack("the amax", amax),
+                  .saturates_infinities = saturates_infinities};
   if (!activation.is_none()) fusions.activation = nb::cast<Activation>(activation);
   const View result = tensors.stack("out_dtype", out);
   tensors.run(host,
@@ -88,7 +89,7 @@ void define(nb::module_& module) {
   module.def("matmul", multiply_tensors, "host"_a, "a_data"_a, "a_scale"_a, "a_granularity"_a,
              "b_data"_a, "b_scale"_a, "b_granularity"_a, "bias"_a.none(), "out"_a,
              "fast_accumulation"_a, "residual"_a.none(), "activation"_a.none(),
-             "out_scale"_a.none(), "amax"_a.none());
+             "out_scale"_a.none(), "amax"_a.none(), "saturates_infinities"_a);
   module.def("copy_codes", copy_tensor_of_codes);
   define_sparse(module);
   define_layers(module);

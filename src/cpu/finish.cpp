@@ -35,7 +35,7 @@ void finish_block(const GemmJob& job, const Region& block, float* sums, int stri
       continue;
     }
     const float multiplier = 1.0F / *finish.out_scale;
-    std::ranges::transform(values, sums, infinity_to_nan);
+    if (finish.marks_infinities()) std::ranges::transform(values, sums, infinity_to_nan);
     kernels.encode(sums, {&multiplier, true}, columns, out.dtype, out.at<std::uint8_t>(0, row, 0));
   }
   if (finish.amax != nullptr) raise_shared(*finish.amax, amax);

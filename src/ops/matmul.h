@@ -13,6 +13,8 @@ struct Fusions {
   std::optional<View> residual = {};  ///< of the output's shape, with aligned rows
   std::optional<Activation> activation = {};
   std::optional<View> amax = {};  ///< one float32, which gets the result's largest magnitude
+  /// In an FP8 result. Otherwise they get a NaN code.
+  bool saturates_infinities = false;
 };
 
 void matmul(const QuantizedView& a, const QuantizedView& b, const View& out,

@@ -42,7 +42,8 @@ bool varies_along_k(const ScaleMap& scales) { return scales.column_shift != 0; }
 Finish finish_of(const MatmulOptions& options, const Fusions& fusions) {
   return {fusions.residual.value_or(View{}), fusions.activation,
           static_cast<float*>(fusions.amax.value_or(View{}).data),
-          static_cast<const float*>(options.out_scale.value_or(View{}).data)};
+          static_cast<const float*>(options.out_scale.value_or(View{}).data),
+          fusions.saturates_infinities};
 }
 
 }  // namespace

@@ -15,6 +15,9 @@ struct Finish {
   float* amax = nullptr;                 ///< is raised to the result's largest magnitude
   /// Set if the output is FP8. The result is then cast as `quantize` casts with a given scale.
   const float* out_scale = nullptr;
+  bool saturates_infinities = false;  ///< in that cast, as a clamp before it would
+
+  constexpr bool marks_infinities() const { return out_scale != nullptr && !saturates_infinities; }
 
   constexpr explicit operator bool() const {
     return residual.data != nullptr || activation || amax != nullptr || out_scale != nullptr;

@@ -53,13 +53,15 @@ TEST_P(MultiplyAndFinish, LeavesWhatLiesPastTheEdgesOutOfTheAmax) {
   }
 }
 
-TEST_P(MultiplyAndFinish, HidesNoNanAndNoInfinity) {
+TEST_P(MultiplyAndFinish, HidesNoNanAndNoInfinityUnlessAsked) {
   for (const DType out : {DType::e4m3, DType::e5m2, DType::bfloat16}) {
     for (const int splits : {1, 2}) {
       ProductCase c = several_tiles(
           {.residual = DType::bfloat16, .finds_amax = true, .spoils_residual = true}, out);
       c.k = 130;
       c.splits = splits;
+      ASSERT_TRUE(is_exact(c));
+      c.finish.saturates_infinities = true;
       ASSERT_TRUE(is_exact(c));
     }
   }

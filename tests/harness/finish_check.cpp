@@ -33,6 +33,7 @@ std::ostream& operator<<(std::ostream& stream, const FinishCase& c) {
   if (c.activation) stream << ", " << *c.activation;
   if (c.finds_amax) stream << ", amax";
   if (c.out_scale != 0) stream << ", out_scale " << c.out_scale;
+  if (c.saturates_infinities) stream << ", infinities saturate";
   return stream;
 }
 
@@ -49,7 +50,8 @@ FinishCheck::FinishCheck(DeviceKind device, const FinishCase& c, Shape out, Rand
 
 Finish FinishCheck::finish() const {
   return {residual_ ? residual_->view() : View{}, case_.activation,
-          amax_ ? floats_of(*amax_) : nullptr, out_scale_ ? floats_of(*out_scale_) : nullptr};
+          amax_ ? floats_of(*amax_) : nullptr, out_scale_ ? floats_of(*out_scale_) : nullptr,
+          case_.saturates_infinities};
 }
 
 Estimate FinishCheck::result(const Reals& sums) const {
@@ -75,7 +77,8 @@ Verdict FinishCheck::verdict(const Tensor& out, const Reals& sums) const {
   const Verdict amax = amax_ ? has_amax_of(*amax_, wanted) : testing::AssertionSuccess();
   if (case_.out_scale != 0) {
     for (double& value : wanted.values.elements) {
-      if (std::isinf(value)) value = std::numeric_limits<double>::quiet_NaN();
+      if (std::isinf(value) && !case_.saturates_infinities)
+        value = std::numeric_limits<double>::quiet_NaN();
     }
     wanted.values = reference::times(wanted.values, 1 / case_.out_scale);
     wanted.bounds = reference::times(wanted.bounds, 1 / case_.out_scale);

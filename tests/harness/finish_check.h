@@ -14,7 +14,8 @@ struct FinishCase {
   std::optional<DType> residual = {};
   std::optional<Activation> activation = {};
   bool finds_amax = false;
-  float out_scale = 0;           ///< none, or a power of two, so that the division is exact
+  float out_scale = 0;  ///< none, or a power of two, so that the division is exact
+  bool saturates_infinities = false;
   bool spoils_residual = false;  ///< with NaN and both infinities
 
   friend std::ostream& operator<<(std::ostream& stream, const FinishCase& c);

@@ -77,6 +77,17 @@ def test_an_fp8_result_saturates_finite_values_only(device, dtype):
     assert result.data.view(torch.uint8)[:, 2:].unique().tolist() == [0x7F]
 
 
+def test_a_rewritten_clamp_saturates_infinities_too(device):
+    bias = torch.tensor([math.inf, -math.inf, math.nan], device=device)
+    options = {
+        "bias": bias,
+        "out_scale": torch.ones((), device=device),
+        "saturates_infinities": True,
+    }
+    (codes,) = fused(device, *operands((1, 16), 3), E4M3, **options)
+    assert codes.view(torch.uint8).tolist() == [[0x7E, 0xFE, 0x7F]]
+
+
 def test_a_sparse_product_has_an_fp8_result_too(device):
     x, weight = torch.randn(17, 64, device=device), torch.randn(9, 64, device=device)
     for a, b in [

@@ -7,7 +7,6 @@
 #include "cuda/gemm/config.cuh"
 #include "cuda/gemm/finisher.cuh"
 #include "cuda/ptx/convert.cuh"
-#include "numerics/scale_rule.h"
 
 namespace octavo::cuda::gemm {
 
@@ -128,8 +127,7 @@ class Epilogue {
     for (int i = 0; i < kSwizzleRowBytes / 2; i += 2) {
       const int upper = pair_offset(ptx::lane(), i / kGroupSums * kGroupColumns, sizeof(Out));
       *reinterpret_cast<std::uint16_t*>(rows + upper + i / 2 % 2 * kLowerPairBytes) =
-          ptx::pack_pair<Out>(infinity_to_nan(values[i]) * multiplier,
-                              infinity_to_nan(values[i + 1]) * multiplier);
+          ptx::pack_pair<Out>(values[i] * multiplier, values[i + 1] * multiplier);
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/gemm/config.cuh"
 #include "cuda/ptx/convert.cuh"
+#include "numerics/scale_rule.h"
 
 namespace octavo::cuda::gemm {
 
@@ -22,6 +23,14 @@ __device__ void activate_all(const Finish& finish, float (&sums)[Count]) {
   });
 }
 
+/// The conversion to FP8 saturates them.
+template <int Count>
+__device__ void mark_infinities(const Finish& finish, float (&sums)[Count]) {
+  if (!finish.marks_infinities()) return;
+#pragma unroll
+  for (float& sum : sums) sum = infinity_to_nan(sum);
+}
+
 template <typename Config>
 class Finisher {
  public:
@@ -39,6 +48,7 @@ class Finisher {
     }
     activate_all(finish_, totals);
     if (finish_.amax != nullptr) raise_amax_by_warp(finish_.amax, own_amax(totals));
+    mark_infinities(finish_, totals);
   }
 
  private:

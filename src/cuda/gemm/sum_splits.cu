@@ -1,7 +1,7 @@
 #include "cuda/gemm/finisher.cuh"
 #include "cuda/gemm/sum_splits.h"
 #include "cuda/runtime/launch.cuh"
-#include "numerics/scale_rule.h"
+#include "numerics/formats.h"
 #include "plan/divisor.h"
 #include "plan/layout.h"
 
@@ -43,10 +43,11 @@ __device__ void finish_sums(const Finish& finish, std::uint32_t row, std::uint32
     }
     gemm::raise_amax_by_warp(finish.amax, largest);
   }
+  gemm::mark_infinities(finish, sums);
   if (finish.out_scale != nullptr) {
     const float multiplier = 1.0F / *finish.out_scale;
 #pragma unroll
-    for (float& sum : sums) sum = infinity_to_nan(sum) * multiplier;
+    for (float& sum : sums) sum *= multiplier;
   }
 }
 
