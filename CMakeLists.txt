@@ -47,7 +47,7 @@ endfunction()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE octavo_sources CONFIGURE_DEPENDS
-     src/plan/*.cpp src/cpu/*.cpp src/ops/*.cpp src/layers/*.cpp src/graph/*.cpp)
+     src/plan/*.cpp src/cpu/*.cpp src/ops/*.cpp src/layers/*.cpp)
 add_library(octavo STATIC ${octavo_sources})
 add_library(octavo::octavo ALIAS octavo)
 target_include_directories(octavo PUBLIC include PRIVATE src)
@@ -56,6 +56,14 @@ target_link_libraries(octavo PRIVATE OpenMP::OpenMP_CXX)
 # The CPU gives the GPU's bits only if the compiler fuses no arithmetic of its own accord.
 target_compile_options(octavo PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 octavo_set_warnings(octavo)
+
+# The rewriter is no part of the C++ interface, so only the module and the tests build it.
+file(GLOB_RECURSE octavo_graph_sources CONFIGURE_DEPENDS src/graph/*.cpp)
+add_library(octavo_graph STATIC EXCLUDE_FROM_ALL ${octavo_graph_sources})
+target_include_directories(octavo_graph PUBLIC src)
+target_link_libraries(octavo_graph PUBLIC octavo)
+target_compile_options(octavo_graph PRIVATE -ffp-contract=off)
+octavo_set_warnings(octavo_graph)
 
 if(OCTAVO_CUDA)
   include(cmake/cuda.cmake)

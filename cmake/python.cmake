@@ -19,7 +19,7 @@ file(GLOB octavo_binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${octavo_binding_sources})
 target_include_directories(_core PRIVATE src)
 target_include_directories(_core SYSTEM PRIVATE "${tvm_ffi_folder}/include")
-target_link_libraries(_core PRIVATE octavo)
+target_link_libraries(_core PRIVATE octavo_graph octavo)
 # PyTorch brings a CUDA runtime of its own: keep ours out of the dynamic symbol table.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 octavo_set_warnings(_core)

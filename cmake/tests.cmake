@@ -20,7 +20,7 @@ endif()
 file(GLOB_RECURSE octavo_test_sources CONFIGURE_DEPENDS tests/*.cpp)
 list(FILTER octavo_test_sources EXCLUDE REGEX "/tests/(harness|fuzz)/[^/]*$")
 add_executable(octavo_tests ${octavo_test_sources})
-target_link_libraries(octavo_tests PRIVATE octavo_harness GTest::gtest_main)
+target_link_libraries(octavo_tests PRIVATE octavo_graph octavo_harness GTest::gtest_main)
 octavo_set_warnings(octavo_tests)
 
 add_executable(octavo_fuzzer EXCLUDE_FROM_ALL tests/fuzz/decoders.cpp)
