@@ -337,6 +337,7 @@ class graph:
         has_residual: bool
         activation: Activation | None
         has_out_scale: bool
+        saturates_infinities: bool
 
     class Reshape(_Operation): ...
     class Broadcast(_Operation): ...

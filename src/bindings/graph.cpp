@@ -96,7 +96,8 @@ void define_operations(nb::module_& module) {
       .def_ro("has_bias", &ScaledProduct::has_bias)
       .def_ro("has_residual", &ScaledProduct::has_residual)
       .def_ro("activation", &ScaledProduct::activation)
-      .def_ro("has_out_scale", &ScaledProduct::has_out_scale);
+      .def_ro("has_out_scale", &ScaledProduct::has_out_scale)
+      .def_ro("saturates_infinities", &ScaledProduct::saturates_infinities);
   define_operation<ProductAmax>(module, "ProductAmax");
 }
 
@@ -131,9 +132,8 @@ void define_nodes(nb::module_& module) {
       .def(
           "add",
           [](Graph& self, Operation operation, const std::vector<Value>& operands,
-             const std::optional<Type>& type, int origin) {
-            return self.add({std::move(operation), operands, type, origin});
-          },
+             const std::optional<Type>& type,
+             int origin) { return self.add({std::move(operation), operands, type, origin}); },
           "operation"_a, "operands"_a, "type"_a.none(), "origin"_a)
       .def("nodes",
            [](const Graph& self) { return std::vector(self.nodes().begin(), self.nodes().end()); })

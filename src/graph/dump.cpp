@@ -60,6 +60,7 @@ Words words(const ScaledProduct& product) {
   if (product.has_residual) attributes += " residual";
   if (product.activation) attributes += " " + text(*product.activation);
   if (product.has_out_scale) attributes += " out_scale";
+  if (product.saturates_infinities) attributes += " saturates_infinities";
   return {"scaled_product", attributes};
 }
 

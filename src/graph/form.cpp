@@ -261,6 +261,7 @@ class FormCheck {
     want(product.activation != Activation::relu2, "the kernel lacks that activation");
     want(product.has_out_scale == is_fp8(result().dtype),
          "an FP8 result needs an out_scale, and no other takes one");
+    want(product.has_out_scale || !product.saturates_infinities, "only an FP8 result saturates");
     int place = 4;
     if (product.has_bias) {
       want_wide(place);

@@ -195,7 +195,8 @@ struct Meaning {
     if (!product.has_out_scale) return {result, amax};
     const double out_scale = operands.back().elements[0];
     const auto quantize = [&](double element) {
-      return std::isinf(element) ? kNan : saturate_to(dtype, element / out_scale);
+      if (std::isinf(element) && !product.saturates_infinities) return kNan;
+      return saturate_to(dtype, element / out_scale);
     };
     return {map(std::move(result), quantize), amax};
   }

@@ -124,7 +124,7 @@ struct Dequantize {
 /// and out_scale that it has. Shapes and dtypes are as `Quantized` and `matmul` want them; the
 /// residual has the result's shape, and out_scale is float32 of rank 0. The kernel reads a and the
 /// transpose of b as aligned rows, and writes the result row-major, with aligned rows if it is FP8.
-/// That saturates, and gives an infinity a NaN code.
+/// Finite values saturate there. An infinity gets a NaN code, unless it saturates too.
 struct ScaledProduct {
   Granularity a_granularity = Granularity::tensor;
   Granularity b_granularity = Granularity::tensor;
@@ -132,6 +132,7 @@ struct ScaledProduct {
   bool has_residual = false;
   std::optional<Activation> activation;
   bool has_out_scale = false;
+  bool saturates_infinities = false;
   bool operator==(const ScaledProduct&) const = default;
 };
 

@@ -158,9 +158,9 @@ TEST_F(Interpret, GivesEachTileItsScale) {
 TEST_F(Interpret, AppliesTheEpilogueInOrder) {
   const Value a = given(with_aligned_rows(e4m3, {2, 1}), {1, 2});
   const Value b = build.transpose(given(with_aligned_rows(e4m3, {2, 1}), {1, -2}));
-  const auto with_residual = [&](const Elements& residual) {
+  const auto with_residual = [&](const Elements& residual, bool saturates = false) {
     return build.scaled_product(
-        {Granularity::row, Granularity::column, true, true, Activation::relu, true},
+        {Granularity::row, Granularity::column, true, true, Activation::relu, true, saturates},
         {a, given({2, 1}, {1, 2}), b, given({1, 2}, {4, 1}), given({2}, {1, 3}),
          given({2, 2}, residual), build.constant(0.5)},
         e4m3);
@@ -169,6 +169,7 @@ TEST_F(Interpret, AppliesTheEpilogueInOrder) {
   EXPECT_TRUE(gives(product, {12, 2, 448, 0}));
   EXPECT_TRUE(gives(build.product_amax(product), {1000}));
   EXPECT_TRUE(gives(with_residual({kInfinity, kNan, -kInfinity, 0}), {kNan, kNan, 0, 0}));
+  EXPECT_TRUE(gives(with_residual({kInfinity, kNan, -kInfinity, 0}, true), {448, kNan, 0, 0}));
 }
 
 TEST_F(Interpret, ShowsAStaleTransposeAsADifference) {

@@ -75,6 +75,7 @@ void check_reports(const RandomGraph& drawn, const Rewritten& rewritten, Counts&
     if (product == nullptr) continue;
     counts["row tiles"] += product->a_granularity == Granularity::row_tile;
     counts["blocks"] += product->b_granularity == Granularity::block;
+    counts["saturated infinities"] += product->saturates_infinities;
     counts["stacks"] += node.type && node.type->rank() > 2;
     ++calls;
   }
@@ -115,7 +116,7 @@ TEST(RandomGraphs, KeepTheirValuesWhenRewritten) {
   EXPECT_GT(counts["rewritten"], counts["products"] / 2);
   EXPECT_GT(counts["left alone"], counts["products"] / 10);
   for (const char* name : {"bias", "residual", "relu", "gelu", "gelu_tanh", "silu", "fp8_result",
-                           "amax", "row tiles", "blocks", "stacks"}) {
+                           "saturated infinities", "amax", "row tiles", "blocks", "stacks"}) {
     EXPECT_GT(counts[name], counts["products"] / 100) << name;
   }
 }

@@ -194,6 +194,8 @@ TEST_F(Verifier, RefusesWhatMatmulWould) {
       {"lacks that activation", ScaledProduct{.activation = Activation::relu2}, plain, square},
       {"needs an out_scale", bare, plain, fp8_result},
       {"no other takes one", quantizing, with(one), square},
+      {"only an FP8 result saturates",
+       ScaledProduct{.activation = {}, .saturates_infinities = true}, plain, square},
       {"the shape []", quantizing, with(row_vector), fp8_result},
       {"wants a scaled product", ProductAmax{}, {wide}, scalar},
       {"should be float32", ProductAmax{}, {product}, contiguous(bfloat16, {})},

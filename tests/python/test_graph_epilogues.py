@@ -106,7 +106,7 @@ def test_an_infinity_becomes_what_the_function_says(device, marks):
     bias = integers(N)
     bias[:3] = torch.tensor([math.inf, -math.inf, math.nan])
     (row,) = check(function, (codes(M, K), codes(K, N), bias), device, assert_same_bits)
-    assert ("fp8_result" in row.fusions) == marks
+    assert row.fusions == ("bias", "fp8_result")
 
 
 def test_a_scale_after_the_product(device):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from checks import assert_product, assert_within, rounding_error
+from checks import assert_equal, assert_product, assert_within, rounding_error
 from emulation import E4M3, E5M2
 from graphs import K, M, N, check, codes, integers, scales
 from octavo import graph
@@ -39,6 +39,8 @@ PRODUCTS = {
     "select": (lambda a, b: a[1] @ b[:, -1], (3, M, K), (K, 2, N)),
     "chunk": (lambda a, b: a.unbind()[1] @ b.chunk(3, dim=1)[2], (2, M, K), (K, 3 * N)),
     "broadcast": (lambda a, b: torch.bmm(a, b.expand(3, K, N)), (3, M, K), (K, N)),
+    "repeat": (lambda a, b: torch.bmm(a.repeat(3, 1, 2), b), (M, K), (3, 2 * K, N)),
+    "negation": (lambda a, b: -a @ b, (M, K), (K, N)),
 }
 
 
@@ -83,6 +85,7 @@ SCALINGS = {
     "rows and columns": (torch.mul, torch.div, (M, K), (M, 1), (K, N), (N,)),
     "a weight's rows": (torch.mul, lambda w, s: (w * s).T, (M, K), (M, 1), (N, K), (N, 1)),
     "viewed as blocks": (by_tiles, by_blocks, (M, 256), (M, 2), (256, 384), (2, 3)),
+    "repeated": (lambda a, s: a * s.repeat(1, K), torch.mul, (M, K), (M, 1), (K, N), ()),
     "partial blocks": (
         lambda a, s: a * spread(s, 1, 128, a.shape),
         lambda w, s: (w * spread(s, 128, 128, w.shape)).T,
@@ -100,6 +103,26 @@ def test_each_way_of_scaling(device, name):
 
     makers = codes, scales, codes, scales
     assert_rewritten(function, [make(*of) for make, of in zip(makers, shapes, strict=True)], device)
+
+
+@each("dtype", [torch.float64, torch.int32])
+def test_a_scale_of_another_dtype(device, dtype):
+    def function(a, b, scale):
+        return (a.float() * scale) @ (b.float() / scale / 2)
+
+    assert_rewritten(function, (codes(M, K), codes(K, N), torch.tensor(4, dtype=dtype)), device)
+
+
+def test_a_number_that_changes_from_call_to_call(device):
+    def function(x, weight, scale):
+        return graph.fake_quantize(x, scale) @ (weight.float() * scale)
+
+    inputs = integers(M, K).to(device), codes(K, N).to(device)
+    rewritten = graph.rewrite(function, (*inputs, 1.0), strict=True)
+    for stance, numbers in [("default", [1.0, 0.5]), ("fail_on_recompile", [0.25, 0.125])]:
+        for scale in numbers:
+            with torch.compiler.set_stance(stance):
+                assert_equal(rewritten(*inputs, scale), function(*inputs, scale))
 
 
 @each(
@@ -196,6 +219,26 @@ def test_a_near_miss_is_left_alone_with_a_reason(device, name):
     assert not row.rewritten
     assert row.has_fp8_operand
     assert word in row.reason
+
+
+def test_a_format_that_the_kernel_lacks_is_not_passed_over():
+    def function(a, b):
+        return a.float() @ b.float()
+
+    inputs = [codes(*shape, dtype=torch.float8_e4m3fnuz) for shape in [(M, K), (K, N)]]
+    (row,) = check(function, inputs, "cpu")
+    assert (row.rewritten, row.has_fp8_operand) == (False, True)
+    assert "comes from torch.float8_e4m3fnuz" in row.reason
+
+
+def test_a_grouped_product_is_not_passed_over():
+    def function(a, b, ends):
+        return torch._grouped_mm(a.bfloat16(), b.bfloat16().mT, ends)
+
+    inputs = codes(32, 16), codes(2, 16, 16), torch.tensor([16, 32], dtype=torch.int32)
+    (row,) = graph.rewrite(function, inputs).report
+    assert (row.rewritten, row.has_fp8_operand) == (False, True)
+    assert "octavo.grouped_linear" in row.reason
 
 
 def test_a_near_miss_beside_a_match(device):

@@ -24,6 +24,7 @@ from graphs import (
     scales,
 )
 from octavo import graph
+from octavo._delayed_linear import use_delayed_linears
 
 
 def product(a, b):
@@ -63,6 +64,14 @@ def test_other_inputs_than_the_examples(device):
             assert_right(layer_inputs(tokens, device=device))
     x, weight, _ = layer_inputs(M, device=device)
     assert_right([x.detach().T.contiguous().T, weight])
+
+
+def test_delayed_scaling_without_tokens_is_no_near_miss(device):
+    model = torch.nn.Sequential(torch.nn.Linear(K, N)).to(device)
+    use_delayed_linears(model)
+    x = torch.empty(0, K, device=device, requires_grad=True)
+    graph.rewrite(model, (x,), strict=True)(x).sum().backward()
+    assert_equal(model[0].weight.grad, torch.zeros(N, K))
 
 
 def test_sizes_that_are_computed_from_the_token_count(device):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from octavo._checks import FLOAT_DTYPES, FP8_DTYPES, check_dtype, check_tensor
 from octavo.graph._calls import Calls
-from octavo.graph._fake_quantize import fake_quantize, round_trip
+from octavo.graph._fake_quantize import fake_quantize, fake_quantize_gradient, round_trip
 from octavo.graph._history import read_peak, record
 
 _OPERATION = "graph.DelayedScaling"
@@ -111,8 +111,8 @@ class DelayedScaling(torch.nn.Module):
                 f"octavo.{_OPERATION}: x is on {x.device}, but amax_history is on "
                 f"{history.device}; move the module with .to()"
             )
-        if x.numel() == 0:
-            return x.clone()
+        if x.numel() == 0:  # it has no amax, but its products still need FP8 operands
+            return (fake_quantize_gradient if self.gradient else fake_quantize)(x, 1.0, self.dtype)
         # A scale that can't depend on x lets a compiler take the amax and the codes from one read.
         steady = torch.compiler.is_compiling() and self._calls.steady
         if self.gradient:

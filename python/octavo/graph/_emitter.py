@@ -222,5 +222,6 @@ class Emitter:
             activation=product.activation.name if product.activation else None,
             out_scale=out_scale,
             finds_amax=finds_amax,
+            saturates_infinities=product.saturates_infinities,
         )
         return self.call(torch.ops.octavo.matmul.default, *arguments)

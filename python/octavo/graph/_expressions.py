@@ -1,8 +1,9 @@
 """What each ATen operator is in the IR."""
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,6 +139,23 @@ class _Reader:
     def expand(self, x: fx.Node, *_: object, implicit: bool = False) -> Operand:
         return self._make(ir.Broadcast(), x)
 
+    def repeat(self, x: fx.Node, repeats: list[Any]) -> Operand:
+        """Each axis gets a new one before it, which is stretched and then merged into it."""
+        _require(all(isinstance(times, int) for times in repeats))
+        given, one = self._type_of(x), ir.Length(1)
+        added = [one] * (len(repeats) - len(given.shape))
+
+        def paired(firsts: Iterable[int], seconds: list[ir.Length]) -> list[ir.Length]:
+            pairs = zip(map(ir.Length, firsts), added + seconds, strict=False)
+            return [length for pair in pairs for length in pair]
+
+        strides = paired(itertools.repeat(0), given.strides)
+        split = ir.Type(given.dtype, paired(itertools.repeat(1), given.shape), strides)
+        stretched = ir.Type(given.dtype, paired(repeats, given.shape), strides)
+        view = self._make(ir.Broadcast(), self._make(ir.Reshape(), x, like=split), like=stretched)
+        copy = self._make(ir.Copy(), view, like=ir.Type.contiguous(given.dtype, stretched.shape))
+        return self._make(ir.Reshape(), copy)
+
     def slice(
         self, x: fx.Node, dim: int = 0, start: object = None, end: object = None, step: int = 1
     ) -> Operand:
@@ -173,6 +191,9 @@ class _Reader:
         if not isinstance(other, fx.Node) and other == 1 and self._is_reciprocal(x):
             return self.same(x)
         return self._make(_arithmetic("multiply"), self._operand(x), self._operand(other))
+
+    def negate(self, x: fx.Node) -> Operand:
+        return self.multiply(x, -1)
 
     def _is_reciprocal(self, x: fx.Node) -> bool:
         return x.target is aten.reciprocal.default and len(x.users) == 1
@@ -271,6 +292,8 @@ _READERS: dict[Any, Callable[..., Operand]] = {
     aten.clone.default: _Reader.convert,
     aten._to_copy.default: _Reader.convert,
     torch.ops.prims.convert_element_type.default: _Reader.convert,
+    aten.repeat.default: _Reader.repeat,
+    aten.neg.default: _Reader.negate,
     aten.add.Tensor: _Reader.add,
     aten.add.Scalar: _Reader.add,
     aten.mul.Tensor: _Reader.multiply,

@@ -49,7 +49,8 @@ def _checked_scale(operation: str, name: str, x: Tensor, scale: Tensor | float) 
     """A float32 tensor outside autograd."""
     if isinstance(scale, int | float):
         check_scale_number(operation, scale)
-        return torch.full((), scale, dtype=torch.float32, device=x.device)
+        # With `full`, PyTorch would compile again for each number.
+        return torch.ones((), dtype=torch.float32, device=x.device) * scale
     if not isinstance(scale, Tensor):
         kind = type(scale).__name__
         raise TypeError(f"octavo.{operation}: scale is a {kind}, but must be a number or a tensor")

@@ -10,8 +10,8 @@ from torch import fx
 from octavo._core import graph as ir
 from octavo.graph._emitter import Emitter, find_value
 from octavo.graph._expressions import PARTS, Expression, Operand
-from octavo.graph._region import SIZE_READERS, Region
-from octavo.graph._types import formula_of
+from octavo.graph._region import Region
+from octavo.graph._types import SIZE_READERS, formula_of
 
 # The rewritten value that stands for each leaf of an expression.
 Bindings = dict[fx.Node, int]

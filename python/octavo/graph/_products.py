@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from octavo._checks import FLOAT_DTYPES
+from octavo._checks import FLOAT_DTYPES, FP8_DTYPES
 from octavo._core import graph as ir
 from octavo.graph._report import Row
 from octavo.graph._types import formula_of
@@ -18,7 +18,8 @@ KERNEL_DEVICES = ("cpu", "cuda")
 # Each product, and the place of its first operand.
 _OPERANDS_AT = {
     **dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot), 0),
-    **dict.fromkeys((aten.addmm, aten.baddbmm, aten.addbmm, aten.addmv), 1),
+    **dict.fromkeys((aten._grouped_mm, aten._trilinear), 0),
+    **dict.fromkeys((aten.addmm, aten.baddbmm, aten.addbmm, aten.addmv, aten._addmm_activation), 1),
 }
 _OTHER_KINDS = re.compile(r"^octavo::(?!align_rows|\w*quantize)|_mm$|attention|convolution")
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
@@ -66,8 +67,12 @@ def _why_not_expressed(product: fx.Node) -> str:
     a, b = (operand.meta["val"] for operand in operands_of(product))
     if a.device.type not in KERNEL_DEVICES:
         return f"it runs on {a.device}, but Octavo has kernels only for CUDA and the CPU"
+    if a.dtype in FP8_DTYPES:
+        return "it multiplies bare codes; cast them to bfloat16, float16 or float32 first"
     if a.dtype not in FLOAT_DTYPES:
         return f"it multiplies in {a.dtype}; use bfloat16, float16 or float32"
+    if product.target is aten._grouped_mm.default:
+        return "it is a grouped product; use octavo.grouped_linear"
     if b.dim() < 2:
         return "an operand is a vector; make it a matrix with unsqueeze"
     if free_unbacked_symbols((a, b)):
@@ -75,15 +80,25 @@ def _why_not_expressed(product: fx.Node) -> str:
     return f"the rewriter can't express this call of {product.target}; write it with matmul"
 
 
-def row_of(product: fx.Node, outcome: ir.ProductReport, is_expressed: bool) -> Row:
+def row_of(product: fx.Node, outcome: ir.ProductReport | None, formats: set[torch.dtype]) -> Row:
+    """There is no outcome if the IR can't hold it. `formats` are those that reach its operands."""
+    rewritten = outcome is not None and outcome.rewritten
+    has_fp8_operand = outcome.has_fp8_operand if outcome else bool(formats)
+    reason = outcome.reason if outcome else _why_not_expressed(product)
+    if not rewritten and (foreign := formats.difference(FP8_DTYPES)):
+        has_fp8_operand = True
+        reason = (
+            f"an operand comes from {min(map(str, foreign))}, which the kernel lacks; "
+            "quantize to float8_e4m3fn or float8_e5m2"
+        )
     target: Any = product.target
     return Row(
         operator=target.overloadpacket.__name__,
         backward=is_backward(product),
         shapes=tuple(map(_shape, operands_of(product))),
         source=_source(product),
-        has_fp8_operand=outcome.has_fp8_operand,
-        rewritten=outcome.rewritten,
-        reason=outcome.reason if is_expressed else _why_not_expressed(product),
-        fusions=tuple(outcome.fusions),
+        has_fp8_operand=has_fp8_operand,
+        rewritten=rewritten,
+        reason=reason,
+        fusions=tuple(outcome.fusions) if outcome else (),
     )

@@ -8,15 +8,19 @@ from torch import fx
 from octavo._checks import FP8_DTYPES
 from octavo._core import graph as ir
 from octavo.graph._expressions import PRODUCTS, Operand, express, is_view, leaves
-from octavo.graph._products import KERNEL_DEVICES, consumes_fp8, is_product, operands_of
-from octavo.graph._types import Types
-
-aten = torch.ops.aten
-SIZE_READERS = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+from octavo.graph._products import KERNEL_DEVICES, consumes_fp8, is_product
+from octavo.graph._types import IN_CORE, SIZE_READERS, Types
 
 
 def device_of(node: fx.Node) -> torch.device | None:
     return getattr(node.meta.get("val"), "device", None)
+
+
+def _name_in_reports(node: fx.Node) -> str:
+    # The name of a node tells an item or an input better than its target does.
+    name = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.name
+    dtype = getattr(node.meta.get("val"), "dtype", None)
+    return name if dtype is None or dtype in IN_CORE else f"{name} in {dtype}"
 
 
 def _find_expressions(
@@ -65,8 +69,6 @@ class Region:
                 self._values[node] = self._add(self.expressions[node], origin)
             elif not self._is_absorbed(node):
                 self._values[node] = self._add_outside(node, origin)
-                if is_product(node) and device_of(node) == device:
-                    self._add_stand_in(node, origin)
 
     def is_view(self, node: fx.Node) -> bool:
         return node in self.expressions and is_view(node, self.expressions[node])
@@ -98,20 +100,9 @@ class Region:
     def _add_outside(self, node: fx.Node, origin: int) -> int:
         bases = [self._base_of(each) for each in node.all_input_nodes if each in self._values]
         self.bases_read[node] = bases
-        # The name of a node tells an item or an input better than its target does.
-        name = node.target if isinstance(node.target, torch._ops.OpOverload) else node.name
         return self.graph.add(
-            ir.Outside(str(name), consumes_fp8(node)),
+            ir.Outside(_name_in_reports(node), consumes_fp8(node)),
             [self._values[base] for base in bases],
             self.types.of(node.meta.get("val")),
             origin,
         )
-
-    def _add_stand_in(self, product: fx.Node, origin: int) -> None:
-        """For a product that the IR can't hold, so that the passes say whether FP8 reaches it."""
-        tiny = ir.Type.contiguous(ir.DType.float32, [ir.Length(1)] * 2)
-        opaque = ir.Outside("a stand-in", False)
-        bases = [self._values[self._base_of(operand)] for operand in operands_of(product)]
-        operand = self.graph.add(opaque, bases, tiny, ir.NO_ORIGIN)
-        stand_in = self.graph.add(ir.Product(), [operand, operand], tiny, origin)
-        self.graph.add(opaque, [stand_in], None, ir.NO_ORIGIN)

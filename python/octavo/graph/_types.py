@@ -11,6 +11,7 @@ from torch.utils._sympy.functions import CeilToInt, FloorDiv, IntTrueDiv, Max
 
 from octavo._core import graph as ir
 
+aten = torch.ops.aten
 IN_CORE = {
     torch.float32: ir.DType.float32,
     torch.float16: ir.DType.float16,
@@ -19,6 +20,7 @@ IN_CORE = {
     torch.float8_e5m2: ir.DType.e5m2,
 }
 IN_TORCH = {ours: theirs for theirs, ours in IN_CORE.items()}
+SIZE_READERS = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 Size = int | torch.SymInt
 # How to read a size off an input: the operator, if any, and its arguments.
@@ -37,10 +39,7 @@ def _sources(graph: fx.Graph) -> dict[sympy.Expr, Source]:
         if isinstance(value, torch.SymInt):
             sources.setdefault(formula_of(value), (None, node))
         elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
-            readers = {
-                torch.ops.aten.sym_size.int: value.shape,
-                torch.ops.aten.sym_stride.int: value.stride(),
-            }
+            readers = {aten.sym_size.int: value.shape, aten.sym_stride.int: value.stride()}
             for reader, sizes in readers.items():
                 for axis, size in enumerate(sizes):
                     sources.setdefault(formula_of(size), (reader, node, axis))

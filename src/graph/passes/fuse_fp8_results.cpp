@@ -1,8 +1,8 @@
 // Has a scaled product write FP8 codes, where nothing but a quantizing and an amax read its result.
 //
-// The quantizing must be the kernel's: one scale, a clamp at the format's largest value, and NaN
-// for an infinity. Without the clamp a large value becomes NaN, and without the mark an infinity
-// becomes finite, so either stays as it is.
+// The quantizing must be the kernel's: one scale, and a clamp at the format's largest value,
+// without which a large value becomes NaN. The kernel is told whether a mark keeps infinities from
+// the clamp.
 #include <algorithm>
 #include <numeric>
 #include <unordered_map>
@@ -21,6 +21,7 @@ struct Quantizing {
   Value cast = 0;
   std::optional<Value> factor;
   bool divides = false;
+  bool marks_infinities = false;
 };
 
 class ResultFuser {
@@ -34,8 +35,9 @@ class ResultFuser {
         first_outside_after_(before_.size(), before_.size()) {
     find_dependences();
     for (Value value = 0; value < before_.size(); ++value) {
-      if (before_[value].as<Cast>() != nullptr && is_fp8(before_.type_of(value).dtype))
+      if (before_[value].as<Cast>() != nullptr && is_fp8(before_.type_of(value).dtype)) {
         match(value);
+      }
     }
   }
 
@@ -108,7 +110,9 @@ class ResultFuser {
       if (!next) return;
       step = uses_.source(*next);
     }
-    if (marked != step || uses_.count(step) != 2 + amax_counts_[step] || clamp == nullptr) return;
+    quantizing.marks_infinities = marked.has_value();
+    const int readers = 1 + quantizing.marks_infinities + amax_counts_[step];
+    if (marked.value_or(step) != step || uses_.count(step) != readers || clamp == nullptr) return;
     const double largest =
         before_.type_of(cast).dtype == DType::e4m3 ? kLargest<E4M3> : kLargest<E5M2>;
     // Even after a ReLU, since a scale may be negative.
@@ -167,6 +171,7 @@ class ResultFuser {
     }
     auto product = std::get<ScaledProduct>(before_[old].operation);
     product.has_out_scale = true;
+    product.saturates_infinities = !quantizing.marks_infinities;
     std::vector<Value> operands = rewriter_.moved_operands(old);
     operands.push_back(scale);
     const DType dtype = before_.type_of(quantizing.cast).dtype;

@@ -56,6 +56,8 @@ class ViewMover {
     if (consumes_fp8(node) || is_codes(old)) return std::nullopt;
     if (std::optional<Scale> scale = follow_spread(old)) spread_.emplace(old, *std::move(scale));
     if (std::optional<Dequantized> dequantized = follow_codes(old)) {
+      // No scale matters without codes, and an empty one no longer shows its blocks.
+      if (element_count(shape_of(old)) == 0) dequantized->scale = unit_scale(shape_of(old));
       dequantized_.emplace(old, *std::move(dequantized));
       return std::nullopt;
     }
@@ -171,7 +173,9 @@ class ViewMover {
                   " after it leaves FP8, where only casts, views and scales can stand; "
                   "quantize after that step";
       } else {
-        reason += " doesn't come from FP8; quantize it, as graph.fake_quantize does";
+        reason +=
+            " doesn't come from FP8; quantize it, as graph.fake_quantize does, or "
+            "graph.fake_quantize_gradient if it is a gradient";
       }
     }
     return {true, reason};

@@ -121,17 +121,22 @@ TEST_F(FuseAmax, LeavesOtherMaxima) {
   expect_fusions({{}});
 }
 
-TEST_F(FuseFp8Results, TakesEachWayToScale) {
-  for (int way = 0; way < 4; ++way) {
-    clear();
-    const Value y = troubled_result();
-    Value scaled = y;
-    if (way == 1) scaled = over(y, build.constant(0.001));
-    if (way == 2) scaled = times(scale({1, 1}), y);
-    if (way == 3) scaled = times(y, build.constant(1e5));
-    output({build.cast(build.mark_infinities(build.clamp(scaled, -57344, 57344), y), e5m2)});
-    run();
-    expect_fusions({{"residual", "fp8_result"}});
+TEST_F(FuseFp8Results, TakesEachWayToScaleWithOrWithoutAMark) {
+  for (const bool marks : {false, true}) {
+    for (int way = 0; way < 5; ++way) {
+      clear();
+      const Value y = troubled_result();
+      Value scaled = y;
+      if (way == 1) scaled = over(y, build.constant(0.001));
+      if (way == 2) scaled = times(scale({1, 1}), y);
+      if (way == 3) scaled = times(y, build.constant(-1e5));
+      if (way == 4) scaled = times(y, build.constant(0));
+      const Value clamped = build.clamp(scaled, -57344, 57344);
+      output({build.cast(marks ? build.mark_infinities(clamped, y) : clamped, e5m2)});
+      run();
+      expect_fusions({{"residual", "fp8_result"}});
+      EXPECT_NE(std::get<ScaledProduct>(scaled_product().operation).saturates_infinities, marks);
+    }
   }
 }
 
@@ -140,10 +145,10 @@ TEST_F(FuseFp8Results, LeavesAQuantizingThatIsNotTheKernels) {
   struct NearMiss {
     double low = -448;
     double high = 448;
-    bool marks = true;
+    bool marks_another = false;
     Lengths scale_shape = {};
   };
-  for (const NearMiss& miss : {NearMiss{.marks = false},
+  for (const NearMiss& miss : {NearMiss{.marks_another = true},
                                {.low = -kNone, .high = kNone},
                                {.low = -240, .high = 240},
                                {.low = 0},
@@ -151,7 +156,8 @@ TEST_F(FuseFp8Results, LeavesAQuantizingThatIsNotTheKernels) {
     clear();
     const Value y = troubled_result();
     const Value clamped = build.clamp(over(y, scale(miss.scale_shape)), miss.low, miss.high);
-    output({build.cast(miss.marks ? build.mark_infinities(clamped, y) : clamped, e4m3)});
+    const Value marked = miss.marks_another ? input(bfloat16, {5, 8}) : y;
+    output({build.cast(build.mark_infinities(clamped, marked), e4m3)});
     run();
     expect_fusions({{"residual"}});
   }

@@ -205,7 +205,7 @@ TEST_F(MoveViews, SaysWhatEndedTheDequantizing) {
   expect_refusal(
       "a goes through a division by it after it leaves FP8, where only casts, views and scales can "
       "stand; quantize after that step. Also, b doesn't come from FP8; quantize it, as "
-      "graph.fake_quantize does");
+      "graph.fake_quantize does, or graph.fake_quantize_gradient if it is a gradient");
 }
 
 TEST_F(MoveViews, CountsNoFp8BehindAnotherProduct) {
@@ -292,6 +292,10 @@ TEST_F(FormProducts, ReadsOneMatrixForAWholeStack) {
 
 TEST_F(FormProducts, TakesEmptyOperands) {
   run_as_a(build.reshape(scaled({2, 0, 16}, {2, 0, 1}), {0, 16}));
+  expect_fusions({{}});
+
+  clear();
+  run_as_a(scaled({0, 16}, {0, 16}));
   expect_fusions({{}});
 }
 
