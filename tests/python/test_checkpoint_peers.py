@@ -8,8 +8,8 @@ import torch
 import emulation
 import octavo
 from checks import assert_same_bits
-from decoders import decoder
-from frozen import BLOCK, E4M3, dequantized_twin, frozen, frozen_names
+from decoders import decoder, token_ids
+from frozen import BLOCK, E4M3, assert_near, dequantized_twin, frozen, frozen_names
 from mixtures import mixture
 from samples import each
 
@@ -50,6 +50,15 @@ def test_transformers_reads_our_compressed_tensors(tmp_path, name, granularity):
         tmp_path, transformers.CompressedTensorsConfig(run_compressed=False)
     )
     assert_same_weights(theirs, dequantized_twin(plain, granularity))
+
+
+@torch.no_grad()
+def test_transformers_runs_what_we_save_without_being_told_its_format(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = frozen(decoder())
+    octavo.save(model, tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_near(theirs(token_ids()).logits, model(token_ids()).logits, 20)
 
 
 def test_transformers_refuses_a_conv1d_rather_than_misread_it(tmp_path):

@@ -1,12 +1,14 @@
 """Frozen models: their fusions, their experts, and LoRA on them."""
 
 import copy
+import io
+import weakref
 
 import pytest
 import torch
 
 import octavo
-from checks import assert_same_bits
+from checks import assert_same_bits, pattern
 from decoders import ALL_FUSED, FAMILIES, decoder, fusions_of, step, token_ids
 from frozen import BLOCK, E4M3, GRANULARITIES, assert_near, dequantized_twin, frozen, frozen_names
 from mixtures import MIXTURES, experts_of, mixture, recorded_experts, routing, run_experts
@@ -142,3 +144,59 @@ def test_what_needs_the_weights_values_fails_rather_than_take_the_codes(peft):
         with_lora(peft, frozen(decoder()), ["q_proj"]).merge_and_unload()
     with pytest.raises((RuntimeError, NotImplementedError, TypeError)):
         step(with_lora(peft, frozen(decoder()), ["q_proj"], use_dora=True))
+
+
+@each("family", ["mixtral", "gpt_oss"])
+def test_lora_on_experts_is_added_to_their_values_and_not_their_codes(device, peft, family):
+    plain, arguments, results = mixture(family, device), routing(device), []
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    for model in frozen(plain), dequantized_twin(plain):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=[], target_parameters=stacks))
+        experts = experts_of(model)
+        torch.manual_seed(1)
+        for name, parameter in experts.named_parameters():
+            if "lora_" in name:
+                torch.nn.init.normal_(parameter, std=0.15)
+        results.append(run_experts(experts, arguments))
+        with torch.no_grad():
+            assert_near(experts(*arguments), results[-1]["y"], 60)
+    assert sum("lora_" in name for name in results[0]) == 4
+    assert_follows(*results, 12 if family == "gpt_oss" else 18)
+
+
+def test_any_other_parametrization_of_the_codes_is_refused():
+    model = frozen(mixture())
+    attention = model.model.layers[0].self_attn
+    for layer, name, arguments in [
+        (attention.o_proj, "weight", [torch.randn(3, 64)]),
+        (experts_of(model), "down_proj", routing()),
+    ]:
+        torch.nn.utils.parametrize.register_parametrization(layer, name, torch.nn.Identity())
+        with pytest.raises(RuntimeError, match=pattern(f"freeze: {name} is parametrized")):
+            layer(*arguments)
+
+
+def test_a_layer_with_dora_is_left_as_it_is(peft):
+    model = with_lora(peft, decoder(), ["q_proj"], use_dora=True)
+    exact = step(model)["logits"]
+    with pytest.warns(UserWarning, match="q_proj.base_layer has its weight read by its parent"):
+        octavo.freeze(model)
+    assert_near(step(model)["logits"], exact, 15)
+
+
+def test_save_pretrained_writes_adapters_but_never_codes_as_values(peft, tmp_path):
+    original = frozen(decoder())
+    torch.save(original, file := io.BytesIO())
+    copies = [copy.deepcopy(original), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    for model in original, original.model, *copies:
+        with pytest.raises(RuntimeError, match=pattern("freeze: save_pretrained…octavo.save")):
+            model.save_pretrained(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+    is_alive = weakref.ref(original)
+    del original
+    assert is_alive() is None
+    for number, model in enumerate(copies):
+        model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+        model.save_pretrained(tmp_path / str(number))
+        written = (tmp_path / str(number)).glob("*.safetensors")
+        assert [path.name for path in written] == ["adapter_model.safetensors"]

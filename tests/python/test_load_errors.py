@@ -128,6 +128,11 @@ def test_an_index_that_points_outside(sharded, file):
     assert_refused(sharded, f"/{INDEX}: it puts {WEIGHT} in {file!r}, which is no file inside")
 
 
+def test_a_name_that_no_file_can_have(sharded):
+    edit_json(sharded / INDEX, lambda index: index["weight_map"].update({WEIGHT: "x" * 300}))
+    assert_refused(sharded, f"/xxx… is missing, and should hold {WEIGHT}")
+
+
 def test_an_index_that_is_wrong_about_a_tensor(sharded):
     edit_json(
         sharded / INDEX,
@@ -210,3 +215,5 @@ def test_bad_arguments(single):
         octavo.load(single, dtype=torch.float8_e4m3fn)
     with pytest.raises(TypeError, match=pattern("load: folder_or_hub_name is a NoneType")):
         octavo.load(None)
+    with pytest.raises(ValueError, match=pattern("load: device is 'auto', but must be one device")):
+        octavo.load(single, device="auto")

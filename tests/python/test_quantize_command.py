@@ -81,6 +81,20 @@ def test_skipping_and_overwriting(source, tmp_path):
     ]
 
 
+@each("has_checkpoint", [True, False])
+def test_overwriting_removes_only_an_old_checkpoints_files(source, tmp_path, has_checkpoint):
+    out = tmp_path / "out"
+    (out / "my.model").mkdir(parents=True)
+    if has_checkpoint:
+        octavo.save(decoder(), out, overwrite=True)
+    for name in ("LICENSE", "my.model/notes", "vocab.txt"):
+        (out / name).touch()
+    assert run(source, out, "--overwrite").exit_code == 0
+    assert (out / "LICENSE").exists()
+    assert (out / "my.model/notes").exists()
+    assert (out / "vocab.txt").exists() != has_checkpoint
+
+
 @each(
     "options, message",
     [

@@ -5,8 +5,10 @@ import errno
 import fcntl
 import json
 import os
+import re
 import resource
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -31,7 +33,7 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:octavo.save.*Conv1D")
+@pytest.mark.filterwarnings("ignore:octavo.save.*(Conv1D|whole stacks)")
 @each("granularity, format", [*((g, "compressed-tensors") for g in GRANULARITIES), (BLOCK, "fp8")])
 @each("name", list(MODELS))
 def test_saving_and_loading_keeps_every_bit(device, tmp_path, name, granularity, format):
@@ -127,7 +129,7 @@ def test_a_full_disk_leaves_what_was_there(existing):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+        with pytest.raises(OSError, match=re.escape(f"{os.strerror(errno.EFBIG)}: '{existing}'")):
             octavo.save(model, existing, overwrite=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -185,3 +187,52 @@ def test_the_current_folder_and_a_link_can_be_written(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "real/config.json").read_text())["architectures"] == [
         "LlamaForCausalLM"
     ]
+
+
+def test_stacks_that_transformers_would_misread_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="whole stacks, whose scales transformers drops"):
+        octavo.save(mixture("gpt_oss"), tmp_path)
+
+
+def test_old_shards_go_whatever_they_are_called(tmp_path):
+    write_checkpoint(decoder(), tmp_path, shards=2)
+    (tmp_path / "adapter_model.safetensors").touch()
+    octavo.save(decoder(), tmp_path, overwrite=True)
+    names = sorted(path.name for path in tmp_path.glob("*.safetensors*"))
+    assert names == ["adapter_model.safetensors", "model.safetensors"]
+
+
+def test_a_private_folder_stays_private(tmp_path):
+    (tmp_path / "out").mkdir(0o700)
+    octavo.save(decoder(), tmp_path / "out")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_volume_that_is_mounted_inside_is_not_emptied(existing):
+    before, link = contents(existing), os.link
+
+    def link_within_a_volume(old, new, **options):
+        if old.parent.name == "notes":
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        link(old, new, **options)
+
+    with mock.patch("os.link", link_within_a_volume), pytest.raises(OSError, match="is mounted"):
+        octavo.save(decoder(), existing, overwrite=True)
+    assert contents(existing) == before
+
+
+def test_a_place_that_cannot_be_written_is_named_at_once(existing):
+    with pytest.raises(NotADirectoryError, match=r"config\.json'"):
+        octavo.save(decoder(), existing / "config.json/a/b")
+    for locked in existing, existing.parent:
+        with (
+            mock.patch("os.access", lambda path, _, locked=locked: path != locked),
+            pytest.raises(PermissionError, match=re.escape(f"must be writable: '{locked}'")),
+        ):
+            octavo.save(decoder(), existing, overwrite=True)
+
+
+def test_a_process_inside_the_replaced_folder_stays_there(existing, monkeypatch):
+    monkeypatch.chdir(existing / "notes")
+    octavo.save(decoder(), "..", overwrite=True)
+    assert Path("run.txt").read_text() == "{}"

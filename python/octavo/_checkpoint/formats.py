@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo._checkpoint.errors import CheckpointError
+from octavo._checkpoint.schemes import Kind
 from octavo._checkpoint.stored import input_scale_names, scale_names
 from octavo._convert import classes, stacks
 from octavo._granularity import Granularity
@@ -22,6 +23,14 @@ _WEIGHTS: dict[Granularity, dict[str, Any]] = {
     "row": {"strategy": "channel"},
     BLOCK: {"strategy": "block", "block_structure": list(BLOCK)},
 }
+
+_CONV1D = "only octavo.load reads the result, since transformers and vLLM have no FP8 Conv1D"
+_WHOLE_STACKS = (
+    "this model's checkpoints hold experts in whole stacks, whose scales transformers drops when "
+    "it dequantizes, so that it computes wrong numbers; read the result with octavo.load, or "
+    "leave the experts out of FP8"
+)
+_BOUND = "the format has no bound on inputs, so that is not kept"
 
 
 def _module_of(name: str) -> str:
@@ -50,13 +59,16 @@ class Encoder:
 
     def __init__(self, model: torch.nn.Module, format: str) -> None:
         self._model, self._format = model, format
-        self._kinds: dict[tuple[Granularity, bool], dict[str, None]] = defaultdict(dict)
+        self._kinds: dict[Kind, dict[str, None]] = defaultdict(dict)
         self._plain: dict[str, None] = {}
-        #: Keys of transformers' Conv1D, for which no other reader has an FP8 layer.
-        self.unusual: list[str] = []
+        #: What the user has to know about the result, each once.
+        self.caveats: dict[str, None] = {}
 
-    def check(self, key: str, granularity: Granularity, is_static: bool) -> None:
-        if self._format == "fp8" and (granularity != BLOCK or is_static):
+    def check(self, key: str, weight: FrozenWeight) -> None:
+        granularity = weight.granularity
+        if weight.amax_limit is not None:
+            self.caveats[_BOUND] = None
+        if self._format == "fp8" and (granularity != BLOCK or weight.input_scale is not None):
             held = (
                 "has a static input scale"
                 if granularity == BLOCK
@@ -67,12 +79,10 @@ class Encoder:
                 "and no weight is quantized twice; use 'compressed-tensors'"
             )
 
-    def encode(
-        self, name: str, key: str, weight: FrozenWeight, turned: bool = False
-    ) -> dict[str, Tensor]:
-        """A whole stack is stored as the model has it, which may be `turned`."""
+    def encode(self, name: str, key: str, weight: FrozenWeight, turned: bool) -> dict[str, Tensor]:
+        """A matrix is stored as [outputs, inputs]. A whole stack is the other way if `turned`."""
         codes, scale, granularity, parts, _, static = weight
-        self.check(key, granularity, static is not None)
+        self.check(key, weight)
         if granularity == BLOCK and parts > 1 and not weight.has_scales_for(1):
             raise CheckpointError(
                 f"{key} has blocks that start anew at row {codes.shape[1] // parts}, but this "
@@ -82,10 +92,13 @@ class Encoder:
             raise CheckpointError(f"{key} has a NaN or an infinity, which no reader would take")
         module = self._model.get_submodule(_module_of(key))
         if classes.plain_base(module) not in (None, torch.nn.Linear):
-            self.unusual.append(key)
-        self._kinds[granularity, static is not None] |= dict.fromkeys(map(_module_of, (key, name)))
-        if turned:
-            codes, scale = codes.mT, scale.mT
+            self.caveats[_CONV1D] = None
+        if codes.dim() == 3:
+            self.caveats[_WHOLE_STACKS] = None
+            if turned:
+                codes, scale = codes.mT, scale.mT
+        kind = Kind(granularity, static is not None)
+        self._kinds[kind] |= dict.fromkeys(map(_module_of, (key, name)))
         tensors = {name: codes, scale_names(name)[self._format == "fp8"]: torch.atleast_1d(scale)}
         if static is not None:
             tensors[input_scale_names(name)[0]] = torch.atleast_1d(static)

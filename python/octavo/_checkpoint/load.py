@@ -55,6 +55,16 @@ def _warn(source: Source, names: list[str], what: str) -> None:
         warnings.warn(f"octavo.load: in {source.name!r}, {names[0]!r}{more} {what}", stacklevel=3)
 
 
+def _checked_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        return torch.get_default_device() if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"octavo.load: device is {device!r}, but must be one device, such as 'cuda:0'; to "
+            "spread a model, load it on 'cpu' and call accelerate's dispatch_model"
+        ) from error
+
+
 def load(
     folder_or_hub_name: str | os.PathLike[str],
     *,
@@ -78,7 +88,7 @@ def load(
         raise TypeError(f"octavo.load: folder_or_hub_name is a {kind}, but must be a str or a path")
     if dtype is not None:
         check_dtype("load", "dtype", dtype, FLOAT_DTYPES)
-    place = torch.get_default_device() if device is None else torch.device(device)
+    place = _checked_device(device)
     with reported_by("load"), torch.device("cpu"):
         source = Source(folder_or_hub_name)
         path = source.fetch([configs.FILE_NAME]) / configs.FILE_NAME
@@ -90,10 +100,10 @@ def load(
         with about(path):
             model: Any = build_model(fields, dtype or _own_dtype(fields, shards))
         _add_generation_config(model, source)
-        filling = Filling(model, shards, stored, place)
+        filling = Filling(model, stored, place)
         filling.run()
     _warn(source, filling.unused, "found no place in the model")
-    _warn(source, filling.widened, "had to be dequantized, since such layers can't be frozen")
+    _warn(source, filling.dequantized, "had to be dequantized, since such layers can't be frozen")
     model.name_or_path = model.config.name_or_path = source.name
     freezing.connect(model, fuse)
     return model.eval()  # type: ignore[no-any-return]

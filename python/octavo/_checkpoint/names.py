@@ -4,6 +4,7 @@ import copy
 import importlib
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,12 @@ class Place(NamedTuple):
     expert: int | None = None
     """Set if it only becomes one `part` of this matrix of a stack."""
     part: int = 0
+    is_turned: bool = False
+    """Whether it is a whole stack whose last two axes are the other way round in the model."""
+
+    def stored_shape(self, shape: Sequence[int]) -> list[int]:
+        """Of a whole tensor that has `shape` in the model."""
+        return [shape[0], shape[2], shape[1]] if self.is_turned else list(shape)
 
     @property
     def is_plain(self) -> bool:
@@ -29,7 +36,19 @@ class Place(NamedTuple):
         return self.pattern is None or self.expert is not None
 
 
-def natural_order(name: str) -> list[tuple[int, str]]:
+class Found(NamedTuple):
+    name: str
+    """In the checkpoint."""
+    place: Place
+
+
+def _turns_if_needed(operations: list[Any]) -> bool:
+    """Some models take their stacks either way round, and go by the shape."""
+    first, *others = operations
+    return not others and getattr(first, "check_dims", False) and {first.dim0, first.dim1} == {1, 2}
+
+
+def _natural_order(name: str) -> list[tuple[int, str]]:
     return [(len(piece), piece) if piece.isdigit() else (0, piece) for piece in name.split(".")]
 
 
@@ -48,7 +67,7 @@ class Names:
         }
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
 
-    def locate(self, name: str) -> Place:
+    def locate(self, name: str, shape: Sequence[int]) -> Place:
         known = self._model.base_model_prefix, self.state
         key, pattern = self._loading.rename_source_key(
             name, self._renamings, self._converters, *known
@@ -58,36 +77,39 @@ class Names:
         if pattern is None:
             return Place(key)
         converter = self._by_pattern[pattern]
+        if key in self.state and _turns_if_needed(converter.operations):
+            return Place(key, is_turned=len(shape) == 3 and tuple(shape) != self.state[key].shape)
         steps = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
         numbers = re.findall(r"\.(\d{1,9})\.", name)
         if steps not in _STACKINGS or not numbers:
             return Place(key, pattern)
         return Place(key, pattern, int(numbers[-1]), converter.source_patterns.index(pattern))
 
-    def rearranged(self, sources: list[tuple[str, Place, Tensor]]) -> dict[str, Tensor]:
+    def rearranged(self, tensors: dict[Found, Tensor]) -> dict[str, Tensor]:
         """What transformers makes of all the tensors whose places have one key."""
-        _, (key, pattern, *_), first = sources[0]
-        if pattern is None:
-            return {key: first}
-        converter = copy.deepcopy(self._by_pattern[pattern])
-        for name, place, tensor in sorted(sources, key=lambda each: natural_order(each[0])):
-            converter.add_tensor(key, name, place.pattern, tensor)
+        (_, place), first = next(iter(tensors.items()))
+        key = place.key
+        if place.pattern is None:
+            return {key: first.mT if place.is_turned else first}
+        converter = copy.deepcopy(self._by_pattern[place.pattern])
+        for found in sorted(tensors, key=lambda each: _natural_order(each.name)):
+            converter.add_tensor(key, found.name, found.place.pattern, tensors[found])
         results = converter.convert(key, model=self._model, config=self._model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
 
-    def to_write(self, keys: list[str]) -> dict[str, list[tuple[str, Place]]]:
+    def to_write(self, keys: list[str]) -> dict[str, list[Found]]:
         """For each key, the names that published checkpoints have, which other readers expect.
 
         A tensor that is more than renamed or stacked keeps the model's name. transformers reads it.
         """
         outlines = {key: torch.empty(self.state[key].shape, device="meta") for key in keys}
         found = defaultdict(list)
-        for name in self._loading.revert_weight_conversion(self._model, outlines):
-            place = self.locate(name)
-            found[place.key].append((name, place))
+        for name, outline in self._loading.revert_weight_conversion(self._model, outlines).items():
+            place = self.locate(name, outline.shape)
+            found[place.key].append(Found(name, place))
         return {
             key: found[key]
-            if found[key] and all(place.is_plain for _, place in found[key])
-            else [(key, Place(key))]
+            if found[key] and all(place.is_plain and not place.is_turned for _, place in found[key])
+            else [Found(key, Place(key))]
             for key in keys
         }

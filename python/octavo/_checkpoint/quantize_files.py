@@ -2,7 +2,7 @@
 
 import fnmatch
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -14,23 +14,57 @@ from octavo._checkpoint.errors import CheckpointError, about
 from octavo._checkpoint.formats import Encoder
 from octavo._checkpoint.json_file import read_json, write_json
 from octavo._checkpoint.names import Names, Place
-from octavo._checkpoint.shards import Shards
+from octavo._checkpoint.shards import Shards, weight_files
 from octavo._checkpoint.skeleton import build_model
 from octavo._checkpoint.source import Source
 from octavo._checkpoint.staging import staged
-from octavo._checkpoint.writer import ShardWriter, is_weights_file
-from octavo._checks import FLOAT_DTYPES
+from octavo._checkpoint.writer import ShardWriter
+from octavo._checks import FLOAT_DTYPES, one_of
 from octavo._convert import freezing
 from octavo._convert.frozen import Layout
 from octavo._granularity import Granularity
 
-#: What belongs with the weights. Code doesn't, and the model card describes another model.
-COMPANIONS = (
+_SETTINGS = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.*", "merges.txt", "*.model", "tokenizer.model.*", "*.tiktoken", "*.spm"),
+    *("vocab.*", "*vocab*.json", "merges.txt", "bpe.codes"),
+    *("*.model", "tokenizer.model.*", "*.tiktoken", "*.spm"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json"),
-    *(configs.GENERATION_FILE, "normalizer.json", "LICENSE*", "NOTICE*", "USE_POLICY*"),
+    *(configs.GENERATION_FILE, "normalizer.json"),
 )
+#: What belongs with the weights. Code doesn't, and the model card describes another model.
+COMPANIONS = (*_SETTINGS, "LICENSE*", "NOTICE*", "USE_POLICY*")
+
+
+def _replaced(folder: Path) -> set[str]:
+    """An old checkpoint's files, which a reader would mix with the new one's."""
+    patterns = _SETTINGS if (folder / configs.FILE_NAME).exists() else ()
+    settings = (path for each in patterns for path in folder.glob(each) if path.parent == folder)
+    return weight_files(folder) | {path.name for path in settings}
+
+
+def _chosen(
+    model: torch.nn.Module,
+    places: Iterable[Place],
+    granularity: Granularity,
+    skipped: Sequence[str],
+) -> dict[str, Layout]:
+    """The weights to quantize, by their keys. One that transformers rearranges stays as it is."""
+    layers = freezing.freezable(model)
+    every_name = [name for names in layers.values() for name in names]
+    for pattern in skipped:
+        if every_name and not fnmatch.filter(every_name, pattern):
+            raise CheckpointError(f"--skip '{pattern}' matches no layer, such as {every_name[0]}")
+    plain_keys = {place.key for place in places if place.is_plain}
+    chosen: dict[str, Layout] = {}
+    for layer, names in layers.items():
+        if any(fnmatch.filter(names, pattern) for pattern in skipped):
+            continue
+        layouts = freezing.layouts_of(layer, granularity)
+        for prefix in names:
+            own = {f"{prefix}.{name}": layout for name, layout in layouts.items()}
+            if own.keys() <= plain_keys:
+                chosen |= own
+    return chosen
 
 
 class Conversion:
@@ -50,51 +84,36 @@ class Conversion:
         self.shards = Shards(source)
         self._names = Names(model)
         self.encoder = Encoder(model, format)
-        self._places = {name: self._names.locate(name) for name in self.shards.entries}
-        layers = {
-            name: layer for name, layer, obstacle in freezing.candidates(model) if obstacle is None
+        self._places = {
+            name: self._names.locate(name, entry.shape)
+            for name, entry in self.shards.entries.items()
         }
-        for pattern in skipped:
-            if not fnmatch.filter(layers, pattern):
-                raise CheckpointError(
-                    f"--skip '{pattern}' matches no layer, such as {next(iter(layers), '')}"
-                )
-        # A weight that transformers has to rearrange stays as it is.
-        is_plain = {place.key: place.is_plain for place in self._places.values()}
-        self._layouts: dict[str, Layout] = {}
-        for prefix, layer in layers.items():
-            own = {
-                f"{prefix}.{name}": each
-                for name, each in freezing.layouts_of(layer, granularity).items()
-            }
-            if all(map(is_plain.get, own)) and not any(
-                fnmatch.fnmatchcase(prefix, each) for each in skipped
-            ):
-                self._layouts |= own
+        self._layouts = _chosen(model, self._places.values(), granularity, skipped)
         if not self._layouts:
-            raise CheckpointError(f"{self.shards.listing} has no weight that can be quantized")
+            raise CheckpointError(
+                f"{self.shards.listing} has no weight that can be quantized; `octavo advise` says "
+                "why"
+            )
 
     def _converted(self, name: str, place: Place, device: torch.device) -> dict[str, Tensor]:
         values = self.shards.read(name)
         if place.key not in self._layouts:
             self.encoder.note_plain(name, place.key, values)
             return {name: values}
-        layout, wanted = self._layouts[place.key], list(self._names.state[place.key].shape)
-        if place.expert is not None:
-            layout, wanted = Layout(layout.granularity), [wanted[1] // layout.parts, wanted[2]]
-        if values.dtype not in FLOAT_DTYPES or list(values.shape) != wanted:
-            raise self.shards.fault(
-                name,
-                f"is {values.dtype} of {list(values.shape)}, but the config's model needs "
-                f"floats of {wanted}",
-            )
-        if layout.granularity != "tensor":
-            layout = layout._replace(parts=1)
+        layout, shape = self._layouts[place.key], self._names.state[place.key].shape
+        if place.expert is None:
+            self.shards.check_shape(name, place.stored_shape(shape))
+            # Only one scale for a whole tensor differs between parts that are stored together.
+            parts = layout.parts if layout.granularity == "tensor" else 1
+            layout = Layout(layout.granularity, parts, layout.is_transposed != place.is_turned)
+        else:
+            self.shards.check_shape(name, [shape[1] // layout.parts, shape[2]])
+            layout = Layout(layout.granularity)
+        if values.dtype not in FLOAT_DTYPES:
+            raise self.shards.fault(name, f"is {values.dtype}, but must be {one_of(FLOAT_DTYPES)}")
         weight = freezing.quantized_weight(values.to(device), layout)
         with about(self.shards.entries[name].file):
-            return self.encoder.encode(
-                name, place.key, weight, layout.is_transposed and values.dim() == 3
-            )
+            return self.encoder.encode(name, place.key, weight, layout.is_transposed)
 
     def _copy_companions(self, partial: Path) -> None:
         folder = self._source.fetch(COMPANIONS)
@@ -108,11 +127,7 @@ class Conversion:
         self, folder: Path, overwrite: bool, device: torch.device, advance: Callable[[str], None]
     ) -> None:
         """`advance` is called with the name of each tensor that is done."""
-
-        def is_replaced(name: str) -> bool:
-            return is_weights_file(name) or any(fnmatch.fnmatch(name, each) for each in COMPANIONS)
-
-        with staged(folder, overwrite, is_replaced) as partial:
+        with staged(folder, overwrite, _replaced(folder)) as partial:
             self._copy_companions(partial)
             writer = ShardWriter(partial)
             for names in self.shards.files.values():

@@ -10,113 +10,131 @@ from octavo._weight import BLOCK
 
 KEY = "quantization_config"
 _STRATEGIES: dict[str, Granularity] = {"tensor": "tensor", "channel": "row", "block": BLOCK}
-# Their granularity, and whether their inputs have static scales.
-_PRESETS: dict[str, tuple[Granularity, bool]] = {
-    "FP8": ("tensor", True),
-    "FP8_DYNAMIC": ("row", False),
-    "FP8_BLOCK": (BLOCK, False),
-}
+_FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 _FBGEMM_BOUND = 1200.0
+
+
+class Kind(NamedTuple):
+    """What a layer may be."""
+
+    granularity: Granularity
+    is_static: bool
+    """Whether its input has a stored scale."""
 
 
 class Scheme(NamedTuple):
     """Which layers are FP8 is not here: the stored dtypes tell that more surely than any list."""
 
     method: str
-    kinds: tuple[tuple[Granularity, bool], ...]
-    """What a layer may be: its weight's granularity, and whether its input has a static scale."""
+    kinds: tuple[Kind, ...]
     amax_limit: float | None = None
 
 
-def _choice(fields: dict[str, Any], key: str, allowed: tuple[Any, ...], where: str = KEY) -> Any:
-    """The first of `allowed` is the default."""
-    value = fields.get(key)
-    value = value.lower() if isinstance(value, str) else allowed[0] if value is None else value
-    if value not in allowed:
-        raise CheckpointError(f"{where}.{key} is {quoted(value)}, but must be {one_of(allowed)}")
-    return value
+_PRESETS = {
+    "FP8": Kind("tensor", True),
+    "FP8_DYNAMIC": Kind("row", False),
+    "FP8_BLOCK": Kind(BLOCK, False),
+}
 
 
-def _object(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{where} is {quoted(value)}, but must be an object")
-    return value
+class _Object:
+    """A JSON object that knows its path, for errors."""
+
+    def __init__(self, fields: Any, path: str) -> None:
+        if not isinstance(fields, dict):
+            raise CheckpointError(f"{path} is {quoted(fields)}, but must be an object")
+        self.fields: dict[str, Any] = fields
+        self.path = path
+
+    def has(self, key: str) -> bool:
+        return self.fields.get(key) is not None
+
+    def inner(self, key: str) -> "_Object":
+        return _Object(self.fields.get(key), f"{self.path}.{key[:100]}")
+
+    def choice(self, key: str, allowed: tuple[Any, ...], default: Any) -> Any:
+        value = self.fields[key] if self.has(key) else default
+        value = value.lower() if isinstance(value, str) else value
+        if value not in allowed:
+            raise CheckpointError(
+                f"{self.path}.{key} is {quoted(value)}, but must be {one_of(allowed)}"
+            )
+        return value
+
+    def check(self, key: str, *allowed: Any) -> None:
+        """For a key that may be absent."""
+        self.choice(key, allowed, allowed[0])
 
 
-def _fp8(fields: dict[str, Any]) -> Scheme:
-    _choice(fields, "fmt", ("e4m3", "float8_e4m3fn"))
-    block = _choice(fields, "weight_block_size", (None, list(BLOCK)))
-    is_static = _choice(fields, "activation_scheme", ("dynamic", "static")) == "static"
-    # Without the key, transformers takes blocks and vLLM one scale.
-    either: tuple[Granularity, ...] = (
-        ("tensor",) if "weight_block_size" in fields else ("tensor", BLOCK)
-    )
-    return Scheme("fp8", tuple((each, is_static) for each in ((BLOCK,) if block else either)))
+def _fp8(settings: _Object) -> Scheme:
+    settings.check("fmt", "e4m3", "float8_e4m3fn")
+    settings.check("weight_block_size", None, list(BLOCK))
+    is_static = settings.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
+    by_block, by_tensor = Kind(BLOCK, is_static), Kind("tensor", is_static)
+    if "weight_block_size" not in settings.fields:
+        # Then transformers takes blocks, and vLLM one scale.
+        return Scheme("fp8", (by_tensor, by_block))
+    return Scheme("fp8", (by_block if settings.has("weight_block_size") else by_tensor,))
 
 
-def _fbgemm(fields: dict[str, Any]) -> Scheme:
-    bound = fields.get("activation_scale_ub", _FBGEMM_BOUND)
-    if bound is not None and (
-        type(bound) not in (int, float) or not 2.0**-126 <= bound <= math.inf
-    ):
+def _fbgemm(settings: _Object) -> Scheme:
+    bound = settings.fields.get("activation_scale_ub", _FBGEMM_BOUND)
+    if bound is None:
+        bound = math.inf
+    if type(bound) not in (int, float) or not bound >= 2.0**-126:
         raise CheckpointError(
             f"{KEY}.activation_scale_ub is {quoted(bound)}, but must be a positive number"
         )
-    return Scheme(
-        "fbgemm_fp8", (("row", False),), float(bound) if bound and bound < 2.0**127 else None
-    )
+    return Scheme("fbgemm_fp8", (Kind("row", False),), float(bound) if bound < 2.0**127 else None)
 
 
-def _fp8_arguments(value: Any, where: str) -> dict[str, Any]:
-    fields = _object(value, where)
-    _choice({"type": "int", **fields}, "type", ("float",), where)
-    _choice(fields, "num_bits", (8,), where)
-    _choice(fields, "symmetric", (True,), where)
-    return fields
+def _fp8_arguments(group: _Object, key: str) -> _Object:
+    arguments = group.inner(key)
+    arguments.choice("type", ("float",), "int")
+    arguments.check("num_bits", 8)
+    arguments.check("symmetric", True)
+    return arguments
 
 
-def _group(name: str, group: Any) -> tuple[Granularity, bool] | None:
-    """None for one that leaves weights as they are."""
-    where = f"{KEY}.config_groups.{name[:100]}"
-    if isinstance(group, list):
-        if name.upper() not in _PRESETS:
-            raise CheckpointError(f"{where} is a preset, but not {one_of(tuple(_PRESETS))}")
-        return _PRESETS[name.upper()]
-    if _object(group, where).get("weights") is None:
-        return None
-    _choice(group, "format", ("float-quantized", "naive-quantized"), where)
-    weights = _fp8_arguments(group["weights"], f"{where}.weights")
-    # The package's own default, which follows from the size of a group.
-    usual = {None: "tensor", -1: "channel"}.get(
-        _choice(weights, "group_size", (None, -1), f"{where}.weights")
-    )
-    strategy = _choice(
-        {"strategy": weights.get("strategy") or usual},
-        "strategy",
-        tuple(_STRATEGIES),
-        f"{where}.weights",
-    )
+def _granularity(weights: _Object) -> Granularity:
+    # Without a strategy, the package goes by the size of a group.
+    usual = "tensor" if weights.choice("group_size", (None, -1), None) is None else "channel"
+    strategy = weights.choice("strategy", tuple(_STRATEGIES), usual)
     if strategy == "block":
-        _choice(weights, "block_structure", (list(BLOCK), "128x128"), f"{where}.weights")
-    if group.get("input_activations") is None:
-        return _STRATEGIES[strategy], False
-    inputs = _fp8_arguments(group["input_activations"], f"{where}.input_activations")
-    return _STRATEGIES[strategy], not _choice(
-        inputs, "dynamic", (False, True), f"{where}.input_activations"
-    )
+        weights.check("block_structure", list(BLOCK), "128x128")
+    return _STRATEGIES[strategy]
 
 
-def _compressed_tensors(fields: dict[str, Any]) -> Scheme:
-    _choice(fields, "format", ("float-quantized", "naive-quantized", "mixed-precision"))
-    sparsity = _object(fields.get("sparsity_config") or {}, f"{KEY}.sparsity_config")
-    _choice(sparsity, "format", ("dense",), f"{KEY}.sparsity_config")
-    if fields.get("transform_config"):
+def _kind(groups: _Object, name: str) -> Kind | None:
+    """None for a group that leaves weights as they are."""
+    if isinstance(groups.fields[name], list):
+        if name.upper() not in _PRESETS:
+            raise CheckpointError(
+                f"{groups.path}.{name[:100]} is a preset, but not {one_of(tuple(_PRESETS))}"
+            )
+        return _PRESETS[name.upper()]
+    group = groups.inner(name)
+    if not group.has("weights"):
+        return None
+    group.check("format", *_FLOAT_FORMATS)
+    granularity = _granularity(_fp8_arguments(group, "weights"))
+    if not group.has("input_activations"):
+        return Kind(granularity, False)
+    inputs = _fp8_arguments(group, "input_activations")
+    return Kind(granularity, not inputs.choice("dynamic", (False, True), False))
+
+
+def _compressed_tensors(settings: _Object) -> Scheme:
+    settings.check("format", *_FLOAT_FORMATS, "mixed-precision")
+    if settings.fields.get("sparsity_config"):
+        settings.inner("sparsity_config").check("format", "dense")
+    if settings.fields.get("transform_config"):
         raise CheckpointError(f"{KEY} has a transform_config, but Octavo rotates no inputs")
-    groups = _object(fields.get("config_groups"), f"{KEY}.config_groups")
-    kinds = tuple(filter(None, (_group(name, group) for name, group in groups.items())))
+    groups = settings.inner("config_groups")
+    kinds = dict.fromkeys(filter(None, (_kind(groups, name) for name in groups.fields)))
     if not kinds:
-        raise CheckpointError(f"{KEY}.config_groups quantizes no weights")
-    return Scheme("compressed-tensors", tuple(dict.fromkeys(kinds)))
+        raise CheckpointError(f"{groups.path} quantizes no weights")
+    return Scheme("compressed-tensors", tuple(kinds))
 
 
 _READERS = {"compressed-tensors": _compressed_tensors, "fp8": _fp8, "fbgemm_fp8": _fbgemm}
@@ -135,8 +153,5 @@ def read_scheme(settings: Any) -> Scheme:
             f"it has no {KEY}, so this is no FP8 checkpoint; load it with transformers and call "
             "octavo.freeze, or run `octavo quantize` on it"
         )
-    fields = _object(settings, KEY)
-    method = _choice(
-        {"quant_method": fields.get("quant_method") or ""}, "quant_method", tuple(_READERS)
-    )
-    return _READERS[method](fields)
+    outer = _Object(settings, KEY)
+    return _READERS[outer.choice("quant_method", tuple(_READERS), "")](outer)

@@ -1,6 +1,10 @@
 """Reads a checkpoint's safetensors files, one tensor at a time."""
 
+import contextlib
 import glob
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -14,6 +18,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MOST_INDEX_BYTES = 2**26
 _LENGTH_BYTES = 8
+_USUAL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 class Entry(NamedTuple):
@@ -41,6 +46,16 @@ def _read_index(path: Path) -> dict[str, list[str]]:
     return tensors
 
 
+def weight_files(folder: Path) -> set[str]:
+    """The names of those that a checkpoint in `folder` may have. Some readers take all they see."""
+    names = {path.name for path in folder.glob("model*") if _USUAL_FILE.fullmatch(path.name)}
+    with contextlib.suppress(CheckpointError):
+        names |= {
+            name for name in _read_index(folder / INDEX_FILE) if name.endswith(".safetensors")
+        }
+    return names
+
+
 def _cut_tensor(path: Path) -> str | None:
     """The first one that the file's header places past its end. safetensors doesn't say."""
     try:
@@ -58,8 +73,10 @@ def _open(path: Path, listed: list[str] | None) -> Any:
     from safetensors import SafetensorError, safe_open
 
     holding = "" if listed is None else f", and should hold {listed[0]}"
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises if a name is too long)
         raise CheckpointError(f"{path} is missing{holding}")
+    if not os.access(path, os.R_OK):
+        raise CheckpointError(f"{path} may not be read by this user{holding}")
     try:
         return safe_open(path, framework="pt")  # type: ignore[no-untyped-call, unused-ignore]
     except (SafetensorError, OSError) as error:
@@ -106,6 +123,16 @@ class Shards:
 
     def fault(self, name: str, text: str) -> CheckpointError:
         return CheckpointError(f"{self.entries[name].file}: {name} {text}")
+
+    def check_shape(
+        self, name: str, wanted: Sequence[int], found: Sequence[int] | None = None
+    ) -> None:
+        """`found` is the shape of what was made of the tensor, if that isn't its own."""
+        shape = list(self.entries[name].shape if found is None else found)
+        if shape != list(wanted):
+            raise self.fault(
+                name, f"has the shape {shape}, but the config's model needs {list(wanted)}"
+            )
 
     def read(self, name: str) -> Tensor:
         """A view of the file. One file is open at a time, since its pages count as memory."""

@@ -8,7 +8,7 @@ import glob
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from octavo._checkpoint.config import FILE_NAME
@@ -55,21 +55,29 @@ def _flush(path: Path) -> None:
                 raise
 
 
-def _link_or_copy(source: str | Path, copy: str | Path) -> None:
+def _keep(old: Path, new: Path) -> None:
+    """Gives a file, or each file in a folder, a second name."""
+    if old.is_dir() and not old.is_symlink():
+        new.mkdir()
+        for path in old.iterdir():
+            _keep(path, new / path.name)
+        shutil.copystat(old, new)
+        return
     try:
-        os.link(source, copy, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, copy, follow_symlinks=False)
+        os.link(old, new, follow_symlinks=False)
+    except OSError as error:
+        # Removing the old folder would delete the file from the volume that is mounted there.
+        if error.errno == errno.EXDEV:
+            text = "It is mounted from elsewhere, so the folder around it can't be replaced"
+            raise OSError(errno.EXDEV, text, str(old)) from error
+        shutil.copy2(old, new, follow_symlinks=False)
 
 
-def _carry_over(old: Path, new: Path, is_replaced: Callable[[str], bool]) -> None:
+def _carry_over(old: Path, new: Path, replaced: Collection[str]) -> None:
     for path in old.iterdir():
-        if is_replaced(path.name) or (new / path.name).exists():
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, new / path.name, symlinks=True, copy_function=_link_or_copy)
-        else:
-            _link_or_copy(path, new / path.name)
+        is_replaced = path.name in replaced and not path.is_dir()
+        if not is_replaced and not (new / path.name).exists():
+            _keep(path, new / path.name)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -99,20 +107,40 @@ def _is_taken(folder: Path) -> bool:
 
 
 def check_destination(folder: Path, overwrite: bool, remedy: str) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(errno.ENOTDIR, "It is a file, but must be a folder", str(folder))
-    if os.path.ismount(folder.resolve()):
+    real = folder.resolve()
+    above = next((each for each in real.parents if each.exists()), real)
+    for path in (above, real) if real.exists() else (above,):
+        if not path.is_dir():
+            raise NotADirectoryError(errno.ENOTDIR, "It is a file, but must be a folder", str(path))
+        if not os.access(path, os.W_OK):
+            text = "Both the folder and the one that holds it must be writable"
+            raise PermissionError(errno.EACCES, text, str(path))
+    if os.path.ismount(real):
         text = "A mount point can't be written in one step; name a folder inside it"
         raise OSError(errno.EBUSY, text, str(folder))
     if _is_taken(folder) and not overwrite:
         raise FileExistsError(errno.EEXIST, f"The folder is not empty; {remedy}", str(folder))
 
 
+def _put_in_place(partial: Path, folder: Path, overwrite: bool, replaced: Collection[str]) -> None:
+    for path in (*partial.rglob("*"), partial):
+        _flush(path)
+    current = os.path.realpath("/proc/self/cwd")
+    if overwrite and _is_taken(folder):
+        _carry_over(folder, partial, replaced)
+        _replace(folder, partial)
+    else:
+        partial.rename(folder)
+    _flush(folder.parent)
+    if Path(current).is_relative_to(folder):
+        os.chdir(current)
+
+
 @contextlib.contextmanager
-def staged(folder: Path, overwrite: bool, is_replaced: Callable[[str], bool]) -> Iterator[Path]:
+def staged(folder: Path, overwrite: bool, replaced: Collection[str]) -> Iterator[Path]:
     """An empty folder that becomes `folder` at the end. The caller writes the config last.
 
-    Whatever else the old folder holds stays, unless `is_replaced` is true of its name.
+    Whatever else the old folder holds stays, but for the files that are named in `replaced`.
     """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -123,18 +151,16 @@ def staged(folder: Path, overwrite: bool, is_replaced: Callable[[str], bool]) ->
         with _opened(partial) as descriptor:
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield partial
-            for path in (*partial.rglob("*"), partial):
-                _flush(path)
-            is_current = folder.is_dir() and folder.samefile(".")
-            if overwrite and _is_taken(folder):
-                _carry_over(folder, partial, is_replaced)
+            if folder.is_dir():
                 shutil.copymode(folder, partial)
-                _replace(folder, partial)
-            else:
-                partial.rename(folder)
-            _flush(folder.parent)
-            if is_current:
-                os.chdir(folder)
+            yield partial
+            _put_in_place(partial, folder, overwrite, replaced)
+    except OSError as error:
+        # The hidden folder means nothing to the user.
+        if error.errno and str(error.filename2 or error.filename or partial).startswith(
+            str(partial)
+        ):
+            raise OSError(error.errno, error.strerror, str(folder)) from error
+        raise
     finally:
         _remove(partial)

@@ -12,11 +12,6 @@ from octavo._checkpoint.json_file import write_json
 from octavo._checkpoint.shards import INDEX_FILE, SINGLE_FILE
 
 MOST_SHARD_BYTES = 5 * 10**9
-_OWN_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-
-
-def is_weights_file(name: str) -> bool:
-    return _OWN_FILE.fullmatch(name) is not None
 
 
 class ShardWriter:

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 from octavo._checkpoint.errors import CheckpointError, has_dependencies
 from octavo._checkpoint.formats import FORMATS
 from octavo._checkpoint.quantize_files import Conversion
-from octavo._checkpoint.save import CONV1D_NOTE
+from octavo._checkpoint.shards import weight_files
 from octavo._checkpoint.source import Source
 from octavo._checkpoint.staging import check_destination
 from octavo._checks import one_of
@@ -88,6 +88,7 @@ def quantize(
                 "OUT is MODEL's own folder, and the original would be lost; name another",
             )
         check_destination(out, overwrite, "--overwrite replaces its checkpoint")
+        is_current = Path.cwd().is_relative_to(out.resolve())
         conversion = Conversion(Source(model), format, chosen, skip or ())
         before = sum(path.stat().st_size for path in conversion.shards.files)
         _convert(conversion, out, overwrite, device)
@@ -95,7 +96,9 @@ def quantize(
         fail("quantize", str(error))
     except OSError as error:
         fail("quantize", f"{error.filename or out}: {error.strerror or error}")
-    if conversion.encoder.unusual:
-        note(f"Note: {CONV1D_NOTE}.")
-    after = sum(path.stat().st_size for path in out.glob("model*.safetensors"))
+    for caveat in conversion.encoder.caveats:
+        note(f"Note: {caveat}.")
+    if is_current:
+        note("Note: the folder is a new one, so a shell that is in it needs `cd .` to see it.")
+    after = sum((out / name).stat().st_size for name in weight_files(out))
     note(f"Wrote {out}: {after / 1e6:,.0f} MB of weights, from {before / 1e6:,.0f} MB.")

@@ -131,24 +131,33 @@ def forward_with(
     indices: Tensor,
     weights: Tensor,
     recipe: str = "rowwise",
+    updates: dict[str, Tensor] | None = None,
 ) -> Tensor:
-    """The result has the dtype of `x`, under autocast too, as transformers' own has."""
+    """The result has the dtype of `x`, under autocast too, as transformers' own has.
+
+    `updates` are added to frozen weights, by their names, each through a product of its own.
+    """
     is_gated = _has(module, "has_gate", True)
-    activation = _fused_activation(module)
+    activation = None if updates else _fused_activation(module)
     if runs_fused(module, activation is not None) and activation is not None:
         y = _experts.gated_experts(
             x, up, down, indices, weights, activation=activation, recipe=recipe
         )
         return y.to(x.dtype)
 
-    up_bias = down_bias = None
-    if _has(module, "has_bias"):
-        up_bias, down_bias = (getattr(module, f"{name}_bias") for name in weight_names(module))
+    names = weight_names(module)
+    biases = {name: getattr(module, f"{name}_bias") for name in names if _has(module, "has_bias")}
+
+    def project(rows: Tensor, weight: Weight, name: str, offsets: Tensor) -> Tensor:
+        y = _experts.apply_grouped(rows, weight, offsets, biases.get(name), recipe)
+        if updates and name in updates:
+            y = y + _experts.apply_grouped(rows, updates[name].to(rows.dtype), offsets)
+        return y
 
     def experts(rows: Tensor, offsets: Tensor) -> Tensor:
-        rows = _experts.apply_grouped(rows, up, offsets, up_bias, recipe)
+        rows = project(rows, up, names[0], offsets)
         rows = module._apply_gate(rows) if is_gated else module.act_fn(rows)
-        rows = _experts.apply_grouped(rows, down, offsets, down_bias, recipe)
+        rows = project(rows, down, names[1], offsets)
         if _has(module, "has_post_expert_norm"):
             rows = module._apply_post_expert_norm(
                 rows, _experts.experts_of_rows(offsets, rows.shape[0])

@@ -10,7 +10,16 @@ from torch.nn.utils import parametrize
 
 from octavo import _granularity, _plain_experts
 from octavo._checks import FLOAT_DTYPES, check_tensor, one_of
-from octavo._convert import classes, dispatched, fusion, selection, shortcuts, stacks
+from octavo._convert import (
+    adapters,
+    classes,
+    dispatched,
+    fusion,
+    pretrained,
+    selection,
+    shortcuts,
+    stacks,
+)
 from octavo._convert.arguments import check_filter, check_model
 from octavo._convert.decisions import Filter
 from octavo._convert.frozen import Frozen, Layout, frozen_class, input_scale_name, scale_name
@@ -23,7 +32,7 @@ from octavo._weight import FROZEN_DTYPE, FROZEN_GRANULARITIES, FrozenWeight, fro
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def layouts_of(layer: Any, granularity: Granularity) -> dict[str, Layout]:
+def layouts_of(layer: Any, granularity: Granularity = "row") -> dict[str, Layout]:
     """The layer's weights, by their names."""
     if (base := classes.plain_base(layer)) is not None:
         return {"weight": Layout(granularity, 1, base is not torch.nn.Linear)}
@@ -72,7 +81,7 @@ def install(layer: Any, weights: dict[str, FrozenWeight]) -> None:
     layer._amax_limit = weights[first].amax_limit
     layer._layouts = {
         name: Layout(weights[name].granularity, weights[name].parts, usual.is_transposed)
-        for name, usual in layouts_of(layer, "row").items()
+        for name, usual in layouts_of(layer).items()
     }
     for name, layout in layer._layouts.items():
         codes, scale, *_, input_scale = weights[name]
@@ -83,27 +92,45 @@ def install(layer: Any, weights: dict[str, FrozenWeight]) -> None:
     classes.change_class(layer, frozen_class)
 
 
+def share(layer: torch.nn.Module, holder: Any) -> None:
+    """Makes `layer` a frozen one with the very weights of `holder`."""
+    install(layer, {name: holder._weight(name) for name in holder._layouts})
+    for name in holder._layouts:
+        setattr(layer, name, getattr(holder, name))
+
+
 def _obstacle(layer: torch.nn.Module) -> str | None:
     """What keeps a layer that `convert` takes from being frozen."""
     if classes.is_fp8(layer) and not classes.can_make_plain(layer):
         return "is built on an FP8 layer's class or forward"
-    for name in layouts_of(layer, "row"):
+    for name in layouts_of(layer):
         if name not in layer._parameters and not parametrize.is_parametrized(layer, name):
             return f"has its {name} computed by a hook"
     return None
 
 
-def candidates(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str | None]]:
+def _candidates(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str | None]]:
     """The layers that `convert` could take: name, layer, and why it can't be frozen, if so."""
-    is_read = with_read_weight(model)
+    is_read = with_read_weight(model) | adapters.with_dora(model)
     for name, layer, obstacle in selection.layers(model):
         if obstacle is None:
             reason = "has its weight read by its parent" if layer in is_read else _obstacle(layer)
             yield name, layer, reason
 
 
+def freezable(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
+    """The layers that `freeze` takes, each with all its names."""
+    names: dict[torch.nn.Module, list[str]] = {
+        layer: [] for _, layer, obstacle in _candidates(model) if obstacle is None
+    }
+    for name, module in model.named_modules(remove_duplicate=False):
+        if module in names:
+            names[module].append(name)
+    return names
+
+
 def connect(model: torch.nn.Module, fuse: bool) -> None:
-    """Fuses the groups of frozen layers, or undoes all fusions."""
+    """Fits the modules around frozen layers to them. Without `fuse`, it undoes all fusions."""
     if not fuse:
         fusion.unfuse(model)
     for group in list(fusion.groups(model)) if fuse else ():
@@ -113,16 +140,17 @@ def connect(model: torch.nn.Module, fuse: bool) -> None:
         if isinstance(module, Frozen) and stacks.is_stack(module):
             stacks.set_fused(module, fuse)
     shortcuts.update(model)
+    pretrained.guard_saving(model)
 
 
-def checked_granularity(operation: str, granularity: Granularity) -> Granularity:
+def _checked_granularity(granularity: Granularity) -> Granularity:
     given = tuple(granularity) if isinstance(granularity, list) else granularity
     if not isinstance(given, str | tuple) or given not in FROZEN_GRANULARITIES:
         raise ValueError(
-            f"octavo.{operation}: granularity is {granularity!r}, but must be "
+            f"octavo.freeze: granularity is {granularity!r}, but must be "
             f"{one_of(FROZEN_GRANULARITIES)}"
         )
-    return _granularity.BY_NAME[_granularity.name_of(operation, given)]
+    return _granularity.BY_NAME[_granularity.name_of("freeze", given)]
 
 
 def _choose(
@@ -141,7 +169,7 @@ def _choose(
                 "rounding would lose more; freeze the original weights, or filter it out"
             )
     chosen, left = [], []
-    for name, layer, obstacle in candidates(model):
+    for name, layer, obstacle in _candidates(model):
         if filter is not None and not filter(layer, name):
             continue
         if obstacle is not None:
@@ -187,7 +215,7 @@ def freeze(
     """
     check_model("freeze", model)
     check_filter("freeze", filter)
-    granularity = checked_granularity("freeze", granularity)
+    granularity = _checked_granularity(granularity)
     chosen = _choose(model, granularity, filter)
     for layer, holder in zip(chosen, _first_holders(chosen), strict=True):
         if holder is layer:
@@ -197,7 +225,6 @@ def freeze(
                 {name: quantized_weight(getattr(layer, name), each) for name, each in layouts},
             )
         else:
-            install(layer, {"weight": holder._weight()})
-            layer.weight = holder.weight
+            share(layer, holder)
     connect(model, fuse)
     return model

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from octavo import _bypass, _experts, _plain_experts
-from octavo._convert import classes, dispatched
+from octavo._convert import adapters, classes, dispatched
 from octavo._granularity import Granularity
 from octavo._layout import empty_codes, has_padded_rows
 from octavo._linear import frozen_linear
@@ -48,7 +49,7 @@ class Frozen(torch.nn.Module):
         # A module's attributes take several times as long to find.
         codes, buffers = self._parameters.get(name), self._buffers
         if codes is None:
-            codes = getattr(self, name)
+            codes = self._codes_without_parameter(name)
         if codes.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"octavo.freeze: {name} requires a gradient, but it is frozen in FP8; call "
@@ -64,17 +65,19 @@ class Frozen(torch.nn.Module):
             buffers.get(input_scale_name(name)),
         )
 
-    def _fixed_dtypes(self) -> dict[str, torch.dtype]:
-        scales = [
-            name(weight) for weight in self._layouts for name in (scale_name, input_scale_name)
-        ]
-        return dict.fromkeys(self._layouts, FROZEN_DTYPE) | {
-            name: torch.float32 for name in scales if name in self._buffers
-        }
+    def _codes_without_parameter(self, name: str) -> Any:
+        """FSDP1 leaves only an attribute of a parameter."""
+        if parametrize.is_parametrized(self, name):
+            raise adapters.refusal(name)
+        return getattr(self, name)
+
+    def _scale_names(self) -> list[str]:
+        names = (name(each) for each in self._layouts for name in (scale_name, input_scale_name))
+        return [name for name in names if name in self._buffers]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Codes and scales follow the model's device, but not its dtype."""
-        fixed = {id(getattr(self, name)) for name in self._fixed_dtypes()}
+        fixed = {id(getattr(self, name)) for name in (*self._layouts, *self._scale_names())}
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
             if id(tensor) not in fixed:
@@ -153,9 +156,24 @@ class _GatedExperts(Frozen):
 
 
 class _Experts(Frozen):
+    parametrizations: Any
+
+    def _codes_without_parameter(self, name: str) -> Any:
+        is_adapted = adapters.update_of(self, name) is not None
+        return self.parametrizations[name].original if is_adapted else getattr(self, name)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        up, down = map(self._weight, dispatched.weight_names(self))
-        return dispatched.forward_with(self, up, down, hidden_states, top_k_index, top_k_weights)
+        names = dispatched.weight_names(self)
+        up, down = map(self._weight, names)
+        updates = {
+            name: self._layouts[name].turned(update)
+            for name in names
+            if name not in self._parameters
+            and (update := adapters.update_of(self, name)) is not None
+        }
+        return dispatched.forward_with(
+            self, up, down, hidden_states, top_k_index, top_k_weights, updates=updates
+        )
 
 
 _KINDS: dict[type, type] = {

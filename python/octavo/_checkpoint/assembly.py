@@ -1,0 +1,82 @@
+"""Makes a frozen weight of the FP8 tensors that a checkpoint has for it."""
+
+import torch
+
+from octavo._checkpoint.names import Found
+from octavo._checkpoint.stored import StoredWeights
+from octavo._convert import freezing
+from octavo._convert.frozen import Layout
+from octavo._layout import empty_codes
+from octavo._weight import FrozenWeight
+
+
+def _whole(
+    stored: StoredWeights, found: Found, shape: torch.Size, layout: Layout, device: torch.device
+) -> FrozenWeight:
+    name, place = found
+    if len(shape) == 2:
+        # A matrix is stored as [outputs, inputs], and a stack as the model has it.
+        stored.shards.check_shape(name, shape[::-1] if layout.is_transposed else shape)
+        weight = stored.read(name)
+    else:
+        stored.shards.check_shape(name, place.stored_shape(shape))
+        weight = stored.read(name, layout.is_transposed != place.is_turned, layout.parts)
+    codes = empty_codes(torch.empty(0, device=device), weight.shape, weight.codes.dtype)
+    return weight._replace(
+        codes=codes.copy_(weight.codes),
+        scale=weight.scale.to(device),
+        input_scale=None if weight.input_scale is None else weight.input_scale.to(device),
+    )
+
+
+def _in_order(stored: StoredWeights, pieces: list[Found], experts: int, parts: int) -> list[str]:
+    """Each expert's parts, expert by expert."""
+    names = {(place.expert, place.part): name for name, place in pieces}
+    wanted = [(expert, part) for expert in range(experts) for part in range(parts)]
+    lacking = [expert for expert, part in wanted if (expert, part) not in names]
+    if lacking or len(pieces) != len(wanted):
+        name, place = pieces[0]
+        raise stored.shards.fault(
+            name,
+            f"is one of {len(pieces)} matrices for {place.key}, which takes {len(wanted)}"
+            + (f"; expert {lacking[0]} lacks one" if lacking else ""),
+        )
+    return [names[each] for each in wanted]
+
+
+def _scaling(weight: FrozenWeight) -> tuple[object, ...]:
+    return weight.granularity, weight.input_scale is None
+
+
+def _stacked(
+    stored: StoredWeights, names: list[str], shape: torch.Size, layout: Layout, device: torch.device
+) -> FrozenWeight:
+    first = stored.read(names[0])
+    layout = layout._replace(granularity=first.granularity)
+    stack = freezing.empty_weight(torch.empty(0, device=device), shape, layout)
+    input_scales = []
+    for name, matrix in zip(names, stack.matrices(), strict=True):
+        stored.shards.check_shape(name, matrix.shape)
+        weight = stored.read(name)
+        if _scaling(weight) != _scaling(first):
+            raise stored.shards.fault(name, f"is scaled unlike {names[0]}, of the same stack")
+        matrix.data.copy_(weight.codes)
+        matrix.scale.copy_(weight.scale)
+        if weight.input_scale is not None:
+            input_scales.append(weight.input_scale)
+    static = torch.stack(input_scales).view(shape[0], -1).to(device) if input_scales else None
+    return stack._replace(amax_limit=first.amax_limit, input_scale=static)
+
+
+def assemble(
+    stored: StoredWeights,
+    pieces: list[Found],
+    shape: torch.Size,
+    layout: Layout,
+    device: torch.device,
+) -> FrozenWeight:
+    """`shape` is that of the layer's own parameter. The result doesn't depend on the files."""
+    if pieces[0].place.expert is None:
+        return _whole(stored, pieces[0], shape, layout, device)
+    names = _in_order(stored, pieces, shape[0], layout.parts)
+    return _stacked(stored, names, shape, layout, device)
