@@ -109,8 +109,7 @@ bool can_express(Operation operation, const std::vector<Type>& operands, Type re
   for (const Type& operand : operands) inputs.push_back(trial.add({Outside{}, {}, operand}));
   trial.add({std::move(operation), inputs, std::move(result)});
   try {
-    verify_form(trial, "");
-    verify(trial, Invariant::true_strides, "");
+    verify(trial, {Invariant::true_strides}, "");
   } catch (const VerifierError&) {
     return false;
   }

@@ -114,7 +114,7 @@ class FormCheck {
   void check(const Outside& outside) const {
     want_operands(outside.operand_types.size());
     for (int place = 0; place < std::ssize(node_.operands); ++place) {
-      const std::optional<Type>& expected = outside.operand_types[place];
+      const SharedType& expected = outside.operand_types[place];
       const SharedType& given = graph_[node_.operands[place]].type;
       if (!expected) {
         if (given) fail_at(place, "it expects something without a type");
@@ -291,8 +291,8 @@ class FormCheck {
 
 }  // namespace
 
-void verify_form(const Graph& graph, std::string_view culprit) {
-  for (Value value = 0; value < graph.size(); ++value) FormCheck(graph, value, culprit).run();
+void verify_form(const Graph& graph, Value value, std::string_view culprit) {
+  FormCheck(graph, value, culprit).run();
 }
 
 }  // namespace octavo::graph

@@ -16,7 +16,7 @@ Value Graph::add(const Node& node) {
   if (outside != nullptr && outside->operand_types.empty()) {
     for (const Value operand : added.operands) {
       const bool exists = operand >= 0 && operand < size_;
-      outside->operand_types.push_back(exists ? nodes_[operand].type.copy() : std::nullopt);
+      outside->operand_types.push_back(exists ? nodes_[operand].type : SharedType());
     }
   }
   return size_++;
@@ -26,16 +26,6 @@ const Type& Graph::type_of(Value value) const {
   const SharedType& type = nodes_[value].type;
   if (!type) throw std::logic_error("a type was wanted of " + dump(*this, value));
   return *type;
-}
-
-std::vector<bool> find_live_nodes(const Graph& graph) {
-  std::vector<bool> live(graph.size());
-  for (Value value = graph.size() - 1; value >= 0; --value) {
-    if (graph[value].as<Outside>() != nullptr) live[value] = true;
-    if (!live[value]) continue;
-    for (const Value operand : graph[value].operands) live[operand] = true;
-  }
-  return live;
 }
 
 bool is_view(const Operation& operation) {

@@ -54,9 +54,6 @@ class Graph {
   std::unordered_set<SharedType, SharedType::Hash> types_;
 };
 
-/// For each value, whether it is an `Outside`, or one depends on it.
-std::vector<bool> find_live_nodes(const Graph& graph);
-
 bool is_view(const Operation& operation);
 
 /// The strides that a view of `operand` with that shape really has. Empty for a reshape that can't

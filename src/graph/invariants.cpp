@@ -1,5 +1,6 @@
 #include "graph/invariants.h"
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@ Fault find_false_strides(const Graph& graph, Value value) {
   if (const auto* outside = node.as<Outside>()) {
     for (std::size_t place = 0; place < node.operands.size(); ++place) {
       const Value operand = node.operands[place];
-      const std::optional<Type>& expected = outside->operand_types[place];
+      const SharedType& expected = outside->operand_types[place];
       if (expected && !lies_like(graph.type_of(operand), *expected)) {
         return "it expects the strides of " + text(*expected) + ", but gets " +
                dump(graph, operand);
@@ -61,21 +62,27 @@ VerifierError::VerifierError(std::string_view culprit, const Graph& graph, Value
     : std::logic_error(std::string(culprit) + ", the verifier refuses " + dump(graph, value) +
                        "\n  " + std::string(fault)) {}
 
-void verify(const Graph& graph, Invariant invariant, std::string_view culprit) {
-  const auto check_each = [&](const auto& find_fault) {
-    for (Value value = 0; value < graph.size(); ++value) {
+// One walk does all, since a large graph doesn't fit in the cache.
+void verify(const Graph& graph, Invariants invariants, std::string_view culprit) {
+  // Without cycles, a graph in which each node is read or is an `Outside` has no dead one.
+  std::vector<bool> is_needed(graph.size());
+  for (Value value = 0; value < graph.size(); ++value) {
+    verify_form(graph, value, culprit);
+    const auto check = [&](Invariant invariant, const auto& find_fault) {
+      if (!invariants.has(invariant)) return;
       const Fault fault = find_fault(graph, value);
       if (!fault.empty()) throw VerifierError(culprit, graph, value, fault);
-    }
-  };
-  switch (invariant) {
-    case Invariant::true_strides: return check_each(find_false_strides);
-    case Invariant::kernel_layouts: return check_each(find_unsuitable_layout);
-    case Invariant::lowerable: return check_each(find_dequantize);
-    case Invariant::no_dead_nodes:
-      return check_each([live = find_live_nodes(graph)](const Graph&, Value value) -> Fault {
-        return live[value] ? "" : "nothing outside depends on it";
-      });
+    };
+    check(Invariant::lowerable, find_dequantize);
+    check(Invariant::true_strides, find_false_strides);
+    check(Invariant::kernel_layouts, find_unsuitable_layout);
+    is_needed[value] = graph[value].as<Outside>() != nullptr;
+    for (const Value operand : graph[value].operands) is_needed[operand] = true;
+  }
+  const auto dead = std::find(is_needed.begin(), is_needed.end(), false);
+  if (invariants.has(Invariant::no_dead_nodes) && dead != is_needed.end()) {
+    throw VerifierError(culprit, graph, static_cast<Value>(dead - is_needed.begin()),
+                        "nothing outside depends on it");
   }
 }
 

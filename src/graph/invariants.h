@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <stdexcept>
 #include <string_view>
 
@@ -23,6 +24,29 @@ enum class Invariant : std::uint8_t {
   no_dead_nodes,
 };
 
+class Invariants {
+ public:
+  constexpr Invariants(std::initializer_list<Invariant> invariants = {}) {
+    for (const Invariant invariant : invariants) bits_ |= 1U << static_cast<unsigned>(invariant);
+  }
+
+  constexpr bool has(Invariant invariant) const {
+    return (*this & Invariants{invariant}).bits_ != 0;
+  }
+
+  friend constexpr Invariants operator&(Invariants left, Invariants right) {
+    left.bits_ &= right.bits_;
+    return left;
+  }
+  friend constexpr Invariants operator|(Invariants left, Invariants right) {
+    left.bits_ |= right.bits_;
+    return left;
+  }
+
+ private:
+  unsigned bits_ = 0;
+};
+
 /// A fault of the rewriter, never of its input. It names the pass, the value and what is wrong.
 class VerifierError : public std::logic_error {
  public:
@@ -30,9 +54,9 @@ class VerifierError : public std::logic_error {
   VerifierError(std::string_view culprit, const Graph& graph, Value value, std::string_view fault);
 };
 
-/// `culprit` opens the error, such as "after the pass form_products".
-void verify_form(const Graph& graph, std::string_view culprit);
-/// Of a graph that is well formed.
-void verify(const Graph& graph, Invariant invariant, std::string_view culprit);
+/// Checks the form too. `culprit` opens the error, such as "after the pass form_products".
+void verify(const Graph& graph, Invariants invariants, std::string_view culprit);
+/// Of one node, if those before it are well formed.
+void verify_form(const Graph& graph, Value value, std::string_view culprit);
 
 }  // namespace octavo::graph

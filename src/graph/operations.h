@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "graph/type.h"
+#include "graph/shared_type.h"
 #include "numerics/activation.h"
 #include "octavo/quantized.h"
 
@@ -21,7 +21,7 @@ namespace octavo::graph {
 struct Outside {
   std::string name;  ///< for reports, such as "aten.cat.default"
   /// How it expects each operand. If this is empty, `Graph::add` fills it in.
-  std::vector<std::optional<Type>> operand_types;
+  std::vector<SharedType> operand_types;
   /// Its result doesn't count as FP8 that went astray: a product of another kind, or attention.
   bool consumes_fp8 = false;
   bool operator==(const Outside&) const = default;

@@ -106,12 +106,11 @@ class Pipeline {
 
   /// An invariant that nothing could restore has to hold all along.
   void verify_graph(const std::string& culprit) const {
-    verify_form(graph_, culprit);
+    Invariants due = holding_;
     for (const Invariant invariant : kInvariants) {
-      if (holding_.has(invariant) || normalizing_pass(invariant) == nullptr) {
-        verify(graph_, invariant, culprit);
-      }
+      if (normalizing_pass(invariant) == nullptr) due = due | Invariants{invariant};
     }
+    verify(graph_, due, culprit);
   }
 
   void follow_products(const Rewriter& rewriter) {

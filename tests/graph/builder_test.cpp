@@ -35,10 +35,8 @@ TEST(GraphBuilder, MakesEveryOperationSoundly) {
   build.outside("largest", {build.max(build.abs(square))});
 
   EXPECT_EQ(graph[flat].origin, 7);
-  verify_form(graph, "as built");
-  verify(graph, Invariant::true_strides, "as built");
-  verify(graph, Invariant::kernel_layouts, "as built");
-  verify(graph, Invariant::no_dead_nodes, "as built");
+  verify(graph, {Invariant::true_strides, Invariant::kernel_layouts, Invariant::no_dead_nodes},
+         "as built");
   EXPECT_EQ(dump(graph),
             "%0 = outside() name=x : bf16[s0, 32]{32, 1}\n"
             "%1 = constant() value=0.956 : f32[]\n"

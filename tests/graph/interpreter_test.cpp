@@ -36,7 +36,7 @@ class Interpret : public testing::Test {
   testing::AssertionResult gives(Value value, const Elements& expected) {
     Graph whole = graph;
     Builder(whole).outside("result", {value});
-    verify_form(whole, "in a test");
+    verify(whole, {}, "in a test");
     for (const Evaluation evaluation : {Evaluation::logical, Evaluation::strided}) {
       Elements actual;
       interpret(whole, evaluation, symbols,

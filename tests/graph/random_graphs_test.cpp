@@ -83,13 +83,12 @@ void check_reports(const RandomGraph& drawn, const Rewritten& rewritten, Counts&
 }
 
 void check(const RandomGraph& drawn, Rewritten& rewritten, Counts& counts) {
-  verify_form(drawn.graph, "as drawn");
-  verify(drawn.graph, Invariant::true_strides, "as drawn");
+  verify(drawn.graph, {Invariant::true_strides}, "as drawn");
   rewritten = rewrite(drawn.graph);
-  for (const Invariant invariant : {Invariant::true_strides, Invariant::kernel_layouts,
-                                    Invariant::lowerable, Invariant::no_dead_nodes}) {
-    verify(rewritten.graph, invariant, "in the end");
-  }
+  verify(rewritten.graph,
+         {Invariant::true_strides, Invariant::kernel_layouts, Invariant::lowerable,
+          Invariant::no_dead_nodes},
+         "in the end");
   EXPECT_TRUE(computes_the_same(rewritten.graph, drawn.graph, drawn.symbols));
   const std::string again = dump(rewrite(rewritten.graph).graph);
   EXPECT_TRUE(again == dump(rewritten.graph)) << "a second run gives\n" << again;

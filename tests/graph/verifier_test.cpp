@@ -32,8 +32,8 @@ class Verifier : public testing::Test {
       const std::string opening = "after a pass, the verifier refuses " + dump(spoiled, value);
       std::string message;
       try {
-        verify_form(spoiled, invariant ? "too early" : "after a pass");
-        if (invariant) verify(spoiled, *invariant, "after a pass");
+        verify(spoiled, {}, invariant ? "too early" : "after a pass");
+        if (invariant) verify(spoiled, {*invariant}, "after a pass");
       } catch (const VerifierError& error) {
         message = error.what();
       }
@@ -59,7 +59,7 @@ class Verifier : public testing::Test {
 TEST_F(Verifier, NamesTheCulpritTheValueAndTheFault) {
   build.add(Transpose{{1, 0}}, {codes}, contiguous(e4m3, {32, 16}));
   try {
-    verify(graph, Invariant::true_strides, "after the pass move_views");
+    verify(graph, {Invariant::true_strides}, "after the pass move_views");
     FAIL() << "it passed";
   } catch (const VerifierError& error) {
     EXPECT_STREQ(error.what(),
@@ -84,7 +84,7 @@ TEST_F(Verifier, RefusesBrokenNodes) {
       {"expects f32[16, 16]", Outside{"", {square}}, {wide}, {}},
       {"expects f32[16, 32]", Outside{"", {matrix}}, {codes}, {}},
       {"expects f32[16, 32]", Outside{"", {matrix}}, {untyped}, {}},
-      {"without a type", Outside{"", {std::nullopt}}, {wide}, {}},
+      {"without a type", Outside{"", {SharedType()}}, {wide}, {}},
       {"shape should be []", Constant{}, {}, matrix},
       {"can't be FP8", Constant{}, {}, contiguous(e4m3, {})},
   });

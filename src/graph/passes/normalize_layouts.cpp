@@ -64,7 +64,7 @@ class LayoutNormalizer {
 
   void lay_out(const Outside& outside, std::vector<Value>& operands) {
     for (std::size_t place = 0; place < operands.size(); ++place) {
-      const std::optional<Type>& expected = outside.operand_types[place];
+      const SharedType& expected = outside.operand_types[place];
       if (!expected || lies_like(rewriter_.graph().type_of(operands[place]), *expected)) continue;
       Value& copy = copies_.try_emplace(operands[place], operands[place]).first->second;
       if (!lies_like(rewriter_.graph().type_of(copy), *expected)) {

@@ -1,7 +1,6 @@
 // The passes, each with the invariants that it needs and those that it keeps.
 #pragma once
 
-#include <initializer_list>
 #include <string_view>
 
 #include "graph/invariants.h"
@@ -9,29 +8,6 @@
 namespace octavo::graph {
 
 class Rewriter;
-
-class Invariants {
- public:
-  constexpr Invariants(std::initializer_list<Invariant> invariants = {}) {
-    for (const Invariant invariant : invariants) bits_ |= 1U << static_cast<unsigned>(invariant);
-  }
-
-  constexpr bool has(Invariant invariant) const {
-    return (*this & Invariants{invariant}).bits_ != 0;
-  }
-
-  friend constexpr Invariants operator&(Invariants left, Invariants right) {
-    left.bits_ &= right.bits_;
-    return left;
-  }
-  friend constexpr Invariants operator|(Invariants left, Invariants right) {
-    left.bits_ |= right.bits_;
-    return left;
-  }
-
- private:
-  unsigned bits_ = 0;
-};
 
 struct Pass {
   std::string_view name;
