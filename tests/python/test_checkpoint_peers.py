@@ -68,6 +68,12 @@ def test_transformers_refuses_a_conv1d_rather_than_misread_it(tmp_path):
         read_by_transformers(tmp_path, transformers.FineGrainedFP8Config(dequantize=True))
 
 
+@each("width", [192, 320])
+def test_blocks_that_transformers_would_misread_get_a_warning(tmp_path, width):
+    with pytest.warns(UserWarning, match="some widths aren't multiples of 128"):
+        octavo.save(decoder(**{**WIDE, "intermediate_size": width}), tmp_path, format="fp8")
+
+
 def calibrate(layer, granularity):
     """What a calibration would find, in the parameters that the package has made for it."""
     layer.weight_scale.data.copy_(emulation.quantize(layer.weight, granularity).scale)

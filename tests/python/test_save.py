@@ -33,7 +33,7 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:octavo.save.*(Conv1D|whole stacks)")
+@pytest.mark.filterwarnings("ignore:octavo.save.*(Conv1D|whole stacks|multiples of 128)")
 @each("granularity, format", [*((g, "compressed-tensors") for g in GRANULARITIES), (BLOCK, "fp8")])
 @each("name", list(MODELS))
 def test_saving_and_loading_keeps_every_bit(device, tmp_path, name, granularity, format):

@@ -30,11 +30,21 @@ _WHOLE_STACKS = (
     "it dequantizes, so that it computes wrong numbers; read the result with octavo.load, or "
     "leave the experts out of FP8"
 )
+_SHORT_BLOCKS = (
+    "some widths aren't multiples of 128, and where transformers dequantizes 'fp8', as on a CPU, "
+    "it then fails or computes wrong numbers; read the result with octavo.load, or scale by rows "
+    "in 'compressed-tensors'"
+)
 _BOUND = "the format has no bound on inputs, so that is not kept"
 
 
 def _module_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def _has_unequal_blocks(codes: Tensor) -> bool:
+    axes = zip(codes.shape[-2:], BLOCK, strict=True)
+    return any(length > block and length % block for length, block in axes)
 
 
 def _group(granularity: Granularity, is_static: bool, targets: list[str]) -> dict[str, Any]:
@@ -93,6 +103,8 @@ class Encoder:
         module = self._model.get_submodule(_module_of(key))
         if classes.plain_base(module) not in (None, torch.nn.Linear):
             self.caveats[_CONV1D] = None
+        if self._format == "fp8" and _has_unequal_blocks(codes):
+            self.caveats[_SHORT_BLOCKS] = None
         if codes.dim() == 3:
             self.caveats[_WHOLE_STACKS] = None
             if turned:
