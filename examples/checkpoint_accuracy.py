@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default=MODEL, help="a folder, or a name on the hub")
     parser.add_argument("--granularity", choices=GRANULARITIES, default="row")
-    parser.add_argument("--sequences", type=int, default=32, help="of Python's language reference")
+    parser.add_argument("--sequences", type=int, default=128, help="of Python's language reference")
     options = parser.parse_args()
     if options.sequences < 1:
         parser.error("--sequences must be at least 1")
