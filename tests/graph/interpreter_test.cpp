@@ -51,7 +51,7 @@ class Interpret : public testing::Test {
     return testing::AssertionSuccess();
   }
 
-  testing::AssertionResult both_ways_agree_on(Value value) {
+  testing::AssertionResult both_ways_agree_on(Value value) const {
     Graph whole = graph;
     Builder(whole).outside("result", {value});
     return computes_the_same(whole, whole);

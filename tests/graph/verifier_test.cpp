@@ -25,7 +25,8 @@ class Verifier : public testing::Test {
   }
 
   /// With no invariant, the form must be at fault.
-  void expect_refusals(const std::vector<Case>& cases, std::optional<Invariant> invariant = {}) {
+  void expect_refusals(const std::vector<Case>& cases,
+                       std::optional<Invariant> invariant = {}) const {
     for (const auto& [fault, operation, operands, type] : cases) {
       Graph spoiled = graph;
       const Value value = spoiled.add({operation, operands, type});

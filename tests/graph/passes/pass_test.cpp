@@ -42,8 +42,8 @@ Value PassTest::outside(Value value) {
                        contiguous(build.dtype_of(value), build.shape_of(value)));
 }
 
-void PassTest::output(std::vector<Value> values) {
-  build.outside(new_name("output"), std::move(values));
+void PassTest::output(const std::vector<Value>& values) {
+  build.outside(new_name("output"), values);
 }
 
 Value PassTest::times(Value left, Value right) {

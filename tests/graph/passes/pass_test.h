@@ -24,7 +24,7 @@ class PassTest : public testing::Test {
   Value scale(const Lengths& shape = {});
   /// An `Outside` with a result like `value`.
   Value outside(Value value);
-  void output(std::vector<Value> values);
+  void output(const std::vector<Value>& values);
 
   Value add(Value left, Value right) { return build.arithmetic(Arithmetic::add, left, right); }
   Value times(Value left, Value right);
