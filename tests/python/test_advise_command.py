@@ -109,7 +109,7 @@ BAD_CONFIGS = {
     "empty": (b"", "not valid JSON"),
     "cut short": (b'{"model_type": "lla', "not valid JSON"),
     "binary": (bytes(range(128, 256)), "not valid JSON"),
-    "deep": (b"[" * 100_000, "not valid JSON"),
+    "deep": (b"[" * 100_000, "nested more than 64 deep"),
     "huge": (b" " * (config.MOST_BYTES + 1), "larger than 4 MiB"),
     "a list": ([LLAMA], 'no "model_type"'),
     "no type": ({"hidden_size": 8}, 'no "model_type"'),

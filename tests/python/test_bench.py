@@ -284,10 +284,7 @@ class TestCommand:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            (
-                ["conv"],
-                "'linear', 'grid', 'model', 'experts', 'sparse', 'graph', 'quantize' or 'codec'",
-            ),
+            (["conv"], "the suite is 'conv', but must be 'gemm', 'linear', "),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),
             (["linear", "--shape", "2,3"], "tokens,in,out"),
