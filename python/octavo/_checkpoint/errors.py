@@ -16,6 +16,9 @@ class CheckpointError(Exception):
 
 def first_sentence(error: Exception) -> str:
     """Libraries add advice that is for their own callers."""
+    if isinstance(error, KeyError) and error.args and " " not in str(error.args[0]).strip():
+        # Its whole message is the name that was looked up.
+        return f"{quoted(error.args[0])} is unknown"
     text = " ".join(str(error).split())
     return re.split(r"(?<=[a-z])\. ", text, maxsplit=1)[0][:300] or type(error).__name__
 
