@@ -23,7 +23,9 @@ MODELS = {"llama": lambda: decoder(**WIDE), "mixtral": lambda: mixture(**WIDE)}
 def assert_same_weights(actual, expected):
     state = actual.state_dict()
     for name, tensor in expected.state_dict().items():
-        assert_same_bits(state[name], tensor, name)
+        # transformers 5.17 dequantizes experts to bf16, whatever it is asked for.
+        is_rounded = ".experts." in name and state[name].dtype == torch.bfloat16
+        assert_same_bits(state[name], tensor.bfloat16() if is_rounded else tensor, name)
 
 
 def read_by_transformers(folder, settings):
@@ -61,11 +63,13 @@ def test_transformers_runs_what_we_save_without_being_told_its_format(tmp_path):
     assert_near(theirs(token_ids()).logits, model(token_ids()).logits, 20)
 
 
-def test_transformers_refuses_a_conv1d_rather_than_misread_it(tmp_path):
+def test_transformers_fails_on_a_conv1d_rather_than_misread_it(tmp_path):
     with pytest.warns(UserWarning, match="only octavo.load reads the result"):
         octavo.save(decoder("gpt2", hidden_size=128), tmp_path, format="fp8")
-    with pytest.raises(RuntimeError):
-        read_by_transformers(tmp_path, transformers.FineGrainedFP8Config(dequantize=True))
+    settings = transformers.FineGrainedFP8Config(dequantize=True)
+    # transformers 5.17 takes weights of the wrong shape, and fails only when it runs them.
+    with pytest.raises(RuntimeError, match=r"mismatched_sizes|shapes cannot be multiplied"):
+        read_by_transformers(tmp_path, settings)(token_ids())
 
 
 @each("width", [192, 320])
