@@ -79,8 +79,9 @@ void verify(const Graph& graph, Invariants invariants, std::string_view culprit)
     is_needed[value] = graph[value].as<Outside>() != nullptr;
     for (const Value operand : graph[value].operands) is_needed[operand] = true;
   }
+  if (!invariants.has(Invariant::no_dead_nodes)) return;
   const auto dead = std::find(is_needed.begin(), is_needed.end(), false);
-  if (invariants.has(Invariant::no_dead_nodes) && dead != is_needed.end()) {
+  if (dead != is_needed.end()) {
     throw VerifierError(culprit, graph, static_cast<Value>(dead - is_needed.begin()),
                         "nothing outside depends on it");
   }
