@@ -122,7 +122,7 @@ BAD_CONFIGS = {
     "vocabulary": (LLAMA | {"vocab_size": 2**40}, "must be at most 16777216"),
     "no width": (LLAMA | {"intermediate_size": 0}, "gate_proj a width of 0"),
     "a word for a width": (LLAMA | {"hidden_size": "wide"}, "hidden_size"),
-    "an unknown activation": (LLAMA | {"hidden_act": "best"}, "build it ('best' is unknown)"),
+    "an unknown activation": (LLAMA | {"hidden_act": "best"}, "can't build it ('best' is unknown)"),
 }
 
 

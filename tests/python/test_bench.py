@@ -284,7 +284,11 @@ class TestCommand:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            (["conv"], "the suite is 'conv', but must be 'gemm', 'linear', "),
+            (
+                ["conv"],
+                "'linear', 'grid', 'model', 'experts', 'sparse', 'graph', 'decode', 'quantize' or "
+                "'codec'",
+            ),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),
             (["linear", "--shape", "2,3"], "tokens,in,out"),

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from packaging.version import Version
 
 import emulation
 import octavo
@@ -14,6 +15,8 @@ from mixtures import mixture
 from samples import each
 
 transformers = pytest.importorskip("transformers")
+# Two faults of 5.17 are gone in 5.27. The releases between may have them or not.
+IS_OLDER = Version(transformers.__version__) < Version("5.27")
 
 # The peers take only whole blocks.
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
@@ -23,9 +26,7 @@ MODELS = {"llama": lambda: decoder(**WIDE), "mixtral": lambda: mixture(**WIDE)}
 def assert_same_weights(actual, expected):
     state = actual.state_dict()
     for name, tensor in expected.state_dict().items():
-        # transformers 5.17 dequantizes experts to bf16, whatever it is asked for.
-        is_rounded = ".experts." in name and state[name].dtype == torch.bfloat16
-        assert_same_bits(state[name], tensor.bfloat16() if is_rounded else tensor, name)
+        assert_same_bits(state[name], tensor, name)
 
 
 def read_by_transformers(folder, settings):
@@ -51,7 +52,12 @@ def test_transformers_reads_our_compressed_tensors(tmp_path, name, granularity):
     theirs = read_by_transformers(
         tmp_path, transformers.CompressedTensorsConfig(run_compressed=False)
     )
-    assert_same_weights(theirs, dequantized_twin(plain, granularity))
+    expected = dequantized_twin(plain, granularity)
+    if IS_OLDER and name == "mixtral":
+        # It dequantizes experts to bf16, whatever it is asked for.
+        for own, read in zip(expected.model.layers, theirs.model.layers, strict=True):
+            own.mlp.experts.to(read.mlp.experts.down_proj.dtype)
+    assert_same_weights(theirs, expected)
 
 
 @torch.no_grad()
@@ -67,9 +73,11 @@ def test_transformers_fails_on_a_conv1d_rather_than_misread_it(tmp_path):
     with pytest.warns(UserWarning, match="only octavo.load reads the result"):
         octavo.save(decoder("gpt2", hidden_size=128), tmp_path, format="fp8")
     settings = transformers.FineGrainedFP8Config(dequantize=True)
-    # transformers 5.17 takes weights of the wrong shape, and fails only when it runs them.
     with pytest.raises(RuntimeError, match=r"mismatched_sizes|shapes cannot be multiplied"):
-        read_by_transformers(tmp_path, settings)(token_ids())
+        theirs = read_by_transformers(tmp_path, settings)
+        if IS_OLDER:
+            # It takes weights of the wrong shape, and fails only when it runs them.
+            theirs(token_ids())
 
 
 @each("width", [192, 320])
