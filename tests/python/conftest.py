@@ -56,6 +56,18 @@ def _seed():
 
 
 @pytest.fixture
+def uninstall(monkeypatch):
+    """Hides a package, with the modules of it that an earlier test has imported."""
+
+    def hide(package):
+        for name in {package, *sys.modules}:
+            if name.partition(".")[0] == package:
+                monkeypatch.setitem(sys.modules, name, None)
+
+    return hide
+
+
+@pytest.fixture
 def poisoned_memory():
     """Fills every new tensor, workspaces and padding included, with NaN.
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -168,7 +167,7 @@ def test_a_hub_that_refuses_or_is_unreachable_gets_one_line(hub):
     assert "the hub can't be reached" in refusal("some/model")
 
 
-def test_without_transformers_only_a_shape_can_be_asked_about(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+def test_without_transformers_only_a_shape_can_be_asked_about(uninstall):
+    uninstall("transformers")
     assert "needs transformers" in refusal(written(LLAMA))
     assert len(answer("--shape", 8, 8, 8)["layers"]) == 1

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import statistics
-import sys
 import time
 import weakref
 
@@ -209,9 +208,8 @@ class TestGpu:
 @pytest.mark.usefixtures("no_ceiling")
 class TestCommand:
     @pytest.fixture(autouse=True)
-    def no_torchao(self, monkeypatch):
-        monkeypatch.setitem(sys.modules, "torchao", None)
-        monkeypatch.setitem(sys.modules, "torchao.float8", None)
+    def no_torchao(self, uninstall):
+        uninstall("torchao")
 
     def test_json_follows_from_its_times(self, device):
         shapes = ["--shape", "32,128,512", "--shape", "48,128,512"]

@@ -123,11 +123,11 @@ def test_the_worst_share_is_of_large_shapes_alone():
 
 class TestCommand:
     @pytest.fixture(autouse=True)
-    def small_ceiling_and_no_torchao(self, monkeypatch):
+    def small_ceiling_and_no_torchao(self, monkeypatch, uninstall):
         command = sys.modules["octavo._cli.bench"]
         small_ceiling = partial(command.measure_ceiling, elements=2**24)
         monkeypatch.setattr(command, "measure_ceiling", small_ceiling)
-        monkeypatch.setitem(sys.modules, "torchao", None)
+        uninstall("torchao")
 
     def cases(self, suite, shape, device):
         outcome = run(suite, "--shape", shape, "--device", device, "--json")

@@ -1,7 +1,6 @@
 """The `experts` suite of `octavo bench`. Nothing here asserts a speed."""
 
 import json
-import sys
 from functools import partial
 
 import pytest
@@ -61,8 +60,8 @@ class TestGroups:
 
 class TestLayers:
     @pytest.fixture(autouse=True)
-    def no_torchao(self, monkeypatch):
-        monkeypatch.setitem(sys.modules, "torchao", None)
+    def no_torchao(self, uninstall):
+        uninstall("torchao")
 
     def test_every_setting_runs_beside_bf16_and_beside_equal_groups(self, device):
         suite, _ = suite_of(device, ["layer", "product", "torchao"], "4,192,64,128")
@@ -85,8 +84,8 @@ class TestLayers:
         suite, _ = suite_of("cpu", ["product", "torchao"], "2,3,5,7", "--without", "torchao")
         assert [case["series"] for case in suite["cases"]] == ["product"]
 
-    def test_the_rest_runs_without_transformers(self, monkeypatch):
-        monkeypatch.setitem(sys.modules, "transformers", None)
+    def test_the_rest_runs_without_transformers(self, uninstall):
+        uninstall("transformers")
         outcome = run("experts", "--series", "product", "--series", "block", "--device", "cpu")
         assert outcome.exit_code == 0
         assert "experts block needs transformers" in outcome.stderr

@@ -1,7 +1,6 @@
 """The `grid` and `model` suites of `octavo bench`. Nothing here asserts a speed."""
 
 import json
-import sys
 from functools import partial
 
 import pytest
@@ -48,8 +47,8 @@ def test_the_grid_times_a_forced_layer_and_an_mlp_that_is_left_alone(device):
     assert mlp["timings"]["octavo"]["signal_to_noise_db"]["Y"] > 40
 
 
-def test_a_suite_without_its_package_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+def test_a_suite_without_its_package_says_what_to_install(uninstall):
+    uninstall("transformers")
     outcome = run("model", "--device", "cpu")
     assert outcome.exit_code == 1
     assert "pip install transformers" in outcome.stderr

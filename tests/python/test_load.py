@@ -40,9 +40,9 @@ def test_a_static_input_scale_is_used_as_it_is(device, tmp_path):
     cast = write_checkpoint(decoder(), tmp_path, "static")[WEIGHT]
     scale = read_tensors(tmp_path)[WEIGHT.replace("weight", "input_scale")]
     layer = octavo.load(tmp_path, device=device).model.layers[0].mlp.up_proj
-    x = torch.randn(9, 64) * 20
-    saturated = real_values(emulation.quantize(x, "tensor", scale=scale[0]))
-    assert_product(layer(x.to(device)).cpu(), saturated, real_values(cast).mT)
+    x = torch.randn(9, 64, device=device) * 20
+    saturated = real_values(emulation.quantize(x, "tensor", scale=scale[0].to(device)))
+    assert_product(layer(x), saturated, real_values(cast).mT.to(device))
 
 
 def test_the_bound_on_the_amax_holds_alone_and_in_a_fusion(device, tmp_path):
@@ -52,11 +52,9 @@ def test_the_bound_on_the_amax_holds_alone_and_in_a_fusion(device, tmp_path):
         lambda c: c["quantization_config"].update(activation_scale_ub=0.25),
     )
     apart, fused = (octavo.load(tmp_path, device=device, fuse=fuse) for fuse in (False, True))
-    x = torch.randn(9, 64)
+    x = torch.randn(9, 64, device=device)
     capped = real_values(emulation.quantize(x, amax_limit=0.25))
-    assert_product(
-        apart.model.layers[0].mlp.up_proj(x.to(device)).cpu(), capped, real_values(cast).mT
-    )
+    assert_product(apart.model.layers[0].mlp.up_proj(x), capped, real_values(cast).mT.to(device))
     assert_near(step(fused)["logits"], step(apart)["logits"], 35)
 
 

@@ -60,7 +60,8 @@ def _shares(axes: str, results: Sequence[Result], ours: str, ceiling: float | No
     for result in results:
         by_dtype[result.case.dtype_name].append(result)
     second = "share" if ceiling else GIGABYTES.name
-    table = _table(axes, *(text for dtype in by_dtype for text in (f" {dtype} us", second)))
+    firsts = (f" {words(dtype, 'us')}" for dtype in by_dtype)
+    table = _table(axes, *(text for first in firsts for text in (first, second)))
     for line in zip(*by_dtype.values(), strict=True):
         cells = []
         for result in line:
