@@ -4,15 +4,13 @@
 
 #include "layers/forward.h"
 #include "ops/sparse_casts.h"
+#include "plan/row_cast_plan.h"
 
 namespace octavo {
 namespace {
 
-/// The sparse row jobs read this many values at a time.
-constexpr int kHiddenAlignment = 16;
-
 View take_hidden(Pass& pass, DType dtype, std::int64_t features) {
-  View hidden = pass.take_values(dtype, pass.matrix(round_up(features, kHiddenAlignment)));
+  View hidden = pass.take_values(dtype, pass.matrix(round_up(features, kPieceLength)));
   hidden.shape.columns = features;
   return hidden;
 }

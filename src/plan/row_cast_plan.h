@@ -8,6 +8,8 @@ namespace octavo {
 
 /// The neighbouring elements of a row that a GPU thread loads, converts and stores as one.
 inline constexpr int kChunkLength = 8;
+/// The sparse row casts read this many values at a time, and keep a chunk of them.
+inline constexpr int kPieceLength = 2 * kChunkLength;
 inline constexpr int kMaxRowCastThreads = 1024;
 /// What a thread can keep in registers when a block has that many threads.
 inline constexpr int kMaxRowCastBytesPerThread = 128;

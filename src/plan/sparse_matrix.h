@@ -30,10 +30,16 @@ struct Metadata {
 
   /// The byte of the eight columns around `column`. Each `wgmma` takes 64 columns of a row from two
   /// threads, so the even runs of 32 come first, and a thread gets a whole step in one load.
+  constexpr std::int64_t offset(std::int64_t stacked_row, std::uint64_t column) const {
+    const auto step = static_cast<std::int64_t>(column / kSparseStepLength);
+    const auto in_step = static_cast<int>(column % kSparseStepLength);
+    const int run = in_step / 32;
+    return (step * rows + stacked_row) * kStepMetadataBytes +
+           (run % 2 * 16 + run / 2 * 4 + in_step % 32 / 8);
+  }
+
   constexpr std::uint8_t* at(std::int64_t stacked_row, std::int64_t column) const {
-    const auto run = static_cast<int>(column % kSparseStepLength / 32);
-    return data + (column / kSparseStepLength * rows + stacked_row) * kStepMetadataBytes +
-           run % 2 * 16 + run / 2 * 4 + column % 32 / 8;
+    return data + offset(stacked_row, column);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #include "cuda/ptx/convert.cuh"
@@ -25,6 +26,15 @@ class Packed {
       return pack_pair<T>(value, value);
     } else {
       return bits_of(value);
+    }
+  }
+
+  /// From bits, because ptxas would convert and pack `all` again at each use.
+  __device__ static Word infinities() {
+    if constexpr (kIsPair) {
+      return kOnes * (T::kLargestCode + 1);
+    } else {
+      return bits_of(std::numeric_limits<float>::infinity());
     }
   }
 

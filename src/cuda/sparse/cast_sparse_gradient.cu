@@ -37,17 +37,19 @@ struct Differentiated {
                               Chunk<float> (&kept)[Count]) {
     const SparseMatrix& activation = job.activation;
     const RowShare& share = pieces.share();
+    const auto gradient_at = pieces.in_rows<const In>(job.rows.x);
+    const auto codes_at = pieces.in_codes(activation.codes);
+    const auto metadata_at = pieces.in_metadata(activation.metadata);
     Chunk<In> gradients[Count][2];
     Chunk<E4M3> codes[Count];
     std::uint32_t nibbles[Count] = {};
 #pragma unroll
     for (int piece = 0; piece < Count; ++piece) {
       if (pieces.remaining(piece) <= 0) continue;
-      const In* const from = pieces.in_rows<In>(job.rows.x, piece);
-      gradients[piece][0] = Chunk<In>::load_aligned(from);
-      gradients[piece][1] = Chunk<In>::load_aligned(from + kChunkLength);
-      codes[piece] = Chunk<E4M3>::load_aligned(pieces.in_codes(activation.codes, piece));
-      nibbles[piece] = *pieces.in_metadata(activation.metadata, piece);
+      gradients[piece][0] = Chunk<In>::load_aligned(gradient_at(piece));
+      gradients[piece][1] = Chunk<In>::load_aligned(gradient_at(piece) + kChunkLength);
+      codes[piece] = Chunk<E4M3>::load_aligned(codes_at(piece));
+      nibbles[piece] = *metadata_at(piece);
     }
     const float factor = share.exists ? 2 * sqrtf(*activation.scales.at(0, share.row, 0)) : 0;
 #pragma unroll

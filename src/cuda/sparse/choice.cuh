@@ -1,8 +1,6 @@
 // The 2:4 choice on words, so that groups of 16-bit values are ranked two at a time.
 #pragma once
 
-#include <limits>
-
 #include "cuda/ptx/packed.cuh"
 #include "numerics/sparsity.h"
 
@@ -17,10 +15,10 @@ struct Places {
 
   /// By `sparse_key`, if there is no minus infinity. `key_bits` keeps or clears the signs.
   __device__ SparseChoice choose(std::uint32_t key_bits) const {
-    const std::uint32_t infinity = Math::all(std::numeric_limits<float>::infinity());
     std::uint32_t keys[kSparseGroup];
 #pragma unroll
-    for (int i = 0; i < kSparseGroup; ++i) keys[i] = Math::smaller(words[i] & key_bits, infinity);
+    for (int i = 0; i < kSparseGroup; ++i)
+      keys[i] = Math::smaller(words[i] & key_bits, Math::infinities());
     return SparseChoice::of([&](int i, int j) { return Math::at_least(keys[i], keys[j]); });
   }
 

@@ -4,11 +4,10 @@
 
 #include "cuda/quantize/counter_reset.cuh"
 #include "cuda/quantize/row_scaling.cuh"
+#include "plan/row_cast_plan.h"
 #include "plan/sparse_jobs.h"
 
 namespace octavo::cuda {
-
-inline constexpr int kPieceLength = 2 * kChunkLength;
 
 /// A thread's pieces of its row.
 class RowPieces {
@@ -29,17 +28,25 @@ class RowPieces {
   }
   __device__ bool has_metadata(int piece) const { return offset(piece) < described_; }
 
+  // Each of these returns a function from a piece to its address. Worked out whole for each piece,
+  // the addresses would take a quarter of the kernel's instructions.
+
   template <typename T>
-  __device__ T* in_rows(const View& view, int piece) const {
-    return view.at<T>(share_.batch, share_.row, 0) + first() + offset(piece);
+  __device__ auto in_rows(const View& view) const {
+    T* const start = view.at<T>(share_.batch, share_.row, 0) + first();
+    return [=, this](int piece) { return start + offset(piece); };
   }
-  __device__ E4M3* in_codes(const View& view, int piece) const {
-    return view.at<E4M3>(share_.batch, share_.row, 0) + (first() >> 1) + (offset(piece) >> 1);
+  __device__ auto in_codes(const View& view) const {
+    E4M3* const start = view.at<E4M3>(share_.batch, share_.row, 0) + (first() >> 1);
+    return [=, this](int piece) { return start + (offset(piece) >> 1); };
   }
-  __device__ std::uint16_t* in_metadata(const Metadata& metadata, int piece) const {
-    const std::int64_t at = column(piece);
-    __builtin_assume(at >= 0);
-    return reinterpret_cast<std::uint16_t*>(metadata.at(stacked_row_, at));
+  /// The first column and the offsets have no bit in common, so their places add up.
+  __device__ auto in_metadata(const Metadata& metadata) const {
+    std::uint8_t* start = metadata.at(stacked_row_, first());
+    ptx::settle_global(start);
+    return [=, this](int piece) {
+      return reinterpret_cast<std::uint16_t*>(start + metadata.offset(0, offset(piece)));
+    };
   }
 
  private:
@@ -57,13 +64,15 @@ class RowPieces {
 
 /// A `Source` has the type of its `Job` and of what it holds, `Held`. `keep` fills the held chunks,
 /// and `finish` turns a held value into the one that is cast, without changing their order.
-template <typename Source, int Count>
+template <typename Source, int Count, bool IsLong>
 __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
     cast_kept_rows_kernel(const __grid_constant__ typename Source::Job job,
                           const __grid_constant__ RowLaunch launch) {
   __shared__ RowReduction<Largest> row_amax;
   const RowCastJob& rows = job.rows;
-  const RowShare share = launch.own(rows, Count);
+  RowShare share = launch.own(rows, Count);
+  // As in cast_rows.cu, a constant puts the offsets of long rows into their instructions.
+  if constexpr (IsLong) share.lanes = kWarpThreads;
   const RowPieces pieces(share, rows.x.shape, Count);
   const RowScaling scaling(rows, share, launch.cluster_size, row_amax);
 
@@ -82,12 +91,13 @@ __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
                                ? scaling.given_multiplier()
                                : scaling.find_multiplier(largest);
   if (rows.only_measures) return;
+  const auto codes = pieces.in_codes(rows.form.codes);
 #pragma unroll
   for (int piece = 0; piece < Count; ++piece) {
     if (pieces.remaining(piece) <= 0) return;
     Chunk<E4M3>::from([&](int i) {
       return Source::finish(kept[piece][i]) * multiplier;
-    }).store(pieces.in_codes(rows.form.codes, piece), pieces.remaining_codes(piece));
+    }).store(codes(piece), pieces.remaining_codes(piece));
   }
 }
 
@@ -95,8 +105,9 @@ template <typename In, typename Source>
 void cast_kept_rows(const typename Source::Job& job, cudaStream_t stream) {
   constexpr int kMost = kMaxRowCastBytesPerThread / (2 * sizeof(Chunk<In>));
   const RowLaunch rows(job.rows);
-  launch(job.rows.plan.chunks_per_thread == 2 * kMost ? cast_kept_rows_kernel<Source, kMost>
-                                                      : cast_kept_rows_kernel<Source, kMost / 2>,
+  launch(job.rows.plan.chunks_per_thread == 2 * kMost
+             ? cast_kept_rows_kernel<Source, kMost, true>
+             : cast_kept_rows_kernel<Source, kMost / 2, false>,
          rows.grid(), stream, job, rows);
 }
 

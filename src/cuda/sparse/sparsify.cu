@@ -21,13 +21,14 @@ struct Pruned {
   template <int Count>
   __device__ static void keep(const Job& job, const RowPieces& pieces, Chunk<In> (&kept)[Count]) {
     PruningTally tally;
+    const auto metadata = pieces.in_metadata(job.metadata);
     const auto keep_piece = [&](int piece, const Chunk<In>& left, const Chunk<In>& right) {
       Chunk<In> values;
-      const std::uint32_t nibbles = prune(left, job.keep, values.words) |
-                                    prune(right, job.keep, values.words + Chunk<In>::kWords / 2)
-                                        << 8;
+      const std::uint32_t nibbles =
+          prune(left, job.keep, values.words, 1) |
+          prune(right, job.keep, values.words + Chunk<In>::kWords / 2, 1 << 8);
       if (pieces.has_metadata(piece) && !job.rows.only_measures) {
-        *pieces.in_metadata(job.metadata, piece) = static_cast<std::uint16_t>(nibbles);
+        *metadata(piece) = static_cast<std::uint16_t>(nibbles | nibbles >> 16);
       }
       if constexpr (Squares) {
         tally.add(left);
@@ -37,13 +38,13 @@ struct Pruned {
     };
 
     if constexpr (Regular) {
+      const auto values = pieces.in_rows<const In>(job.rows.x);
       Chunk<In> chunks[Count][2];
 #pragma unroll
       for (int piece = 0; piece < Count; ++piece) {
         if (pieces.remaining(piece) <= 0) continue;
-        const In* const from = pieces.in_rows<In>(job.rows.x, piece);
-        chunks[piece][0] = Chunk<In>::load_aligned(from);
-        chunks[piece][1] = Chunk<In>::load_aligned(from + kChunkLength);
+        chunks[piece][0] = Chunk<In>::load_aligned(values(piece));
+        chunks[piece][1] = Chunk<In>::load_aligned(values(piece) + kChunkLength);
       }
 #pragma unroll
       for (int piece = 0; piece < Count; ++piece) {
@@ -65,8 +66,10 @@ struct Pruned {
   }
 
  private:
-  /// Leaves the four kept values in `kept`, and returns the chunk's byte of metadata.
-  __device__ static std::uint32_t prune(Chunk<In> chunk, Keep keep, std::uint32_t* kept) {
+  /// Leaves the four kept values in `kept`, and returns the chunk's byte of metadata times `unit`.
+  /// Its bits may lie in either half of the word.
+  __device__ static std::uint32_t prune(Chunk<In> chunk, Keep keep, std::uint32_t* kept,
+                                        std::uint32_t unit) {
     const std::uint32_t key_bits = Squares || keep == Keep::value ? ~0U : Math::kMagnitudes;
 #pragma unroll
     for (std::uint32_t& word : chunk.words) {
@@ -82,8 +85,7 @@ struct Pruned {
       const SparseChoice choice = both.choose(key_bits);
       kept[0] = __byte_perm(both.first(choice), both.second(choice), kLows);
       kept[1] = __byte_perm(both.first(choice), both.second(choice), kHighs);
-      const std::uint32_t nibbles = choice.nibble(0x00100001);
-      return (nibbles | nibbles >> 16) & 0xFF;
+      return choice.nibble(0x00100001 * unit);
     } else {
       std::uint32_t nibbles = 0;
 #pragma unroll
@@ -93,7 +95,7 @@ struct Pruned {
         const SparseChoice choice = places.choose(key_bits);
         kept[2 * group] = places.first(choice);
         kept[2 * group + 1] = places.second(choice);
-        nibbles |= choice.nibble(1U << 4 * group);
+        nibbles |= choice.nibble(unit << 4 * group);
       }
       return nibbles;
     }
