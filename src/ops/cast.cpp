@@ -31,9 +31,13 @@ ScaleMap find_amax(Call& call, const View& x, Granularity granularity) {
   return job.amax;
 }
 
+bool has_one_output(const TileCastJob& job) {
+  return job.form_count == 1 && job.tile_column_sums == nullptr;
+}
+
 bool suits_rows(const TileCastJob& job) {
   const CastForm& form = job.forms[0];
-  return job.form_count == 1 && job.tile_column_sums == nullptr && is_row_major(form.codes) &&
+  return has_one_output(job) && is_row_major(form.codes) &&
          (form.granularity == Granularity::row || form.granularity == Granularity::tensor);
 }
 
@@ -43,10 +47,33 @@ void cast_rows(Call& call, const View& x, const CastForm& form, CounterReset res
   run_row_cast(call, &Backend::cast_rows, job, job, plan_row_cast);
 }
 
+/// With few rows, a square tile would be mostly empty, and its latency is all that counts.
+bool suits_short_rows(const TileCastJob& job) {
+  constexpr int kFewRows = 64;
+  const CastForm& form = job.forms[0];
+  const auto [batches, rows, columns] = job.x.shape;
+  return has_one_output(job) && is_row_major(form.codes) &&
+         form.granularity == Granularity::row_tile && !form.fold && batches == 1 &&
+         rows <= kFewRows && columns % kTileLength == 0;
+}
+
+/// Each row becomes a matrix, with one of its tiles in each row.
+void cast_short_rows(Call& call, const TileCastJob& job) {
+  const auto cut = [](View view) {
+    view.shape = {view.shape.rows, view.shape.columns / kTileLength, kTileLength};
+    view.strides = {view.strides.row, view.strides.column * kTileLength, view.strides.column};
+    return view;
+  };
+  CastForm form = job.forms[0];
+  form.codes = cut(form.codes);
+  form.scales = {form.scales.data, {form.scales.strides.row, form.scales.strides.column, 0}};
+  form.granularity = Granularity::row;
+  cast_rows(call, cut(job.x), form, job.reset);
+}
+
 bool suits_strips(const TileCastJob& job, int processors) {
   const CastForm& form = job.forms[0];
-  return job.form_count == 1 && job.tile_column_sums == nullptr &&
-         form.source == ScaleSource::local &&
+  return has_one_output(job) && form.source == ScaleSource::local &&
          (form.granularity == Granularity::row || form.granularity == Granularity::column) &&
          CastOrder(job.x.shape, form.granularity).strips_can_meet(processors);
 }
@@ -145,6 +172,8 @@ void cast(Call& call, const View& x, const CastRequest& request, const int* sour
       call.run(&Backend::cast_tiles, job);
     } else if (suits_rows(job)) {
       cast_rows(call, job.x, job.forms[0], job.reset);
+    } else if (suits_short_rows(job)) {
+      cast_short_rows(call, job);
     } else if (suits_strips(job, call.processors())) {
       cast_strips(call, job);
     } else {

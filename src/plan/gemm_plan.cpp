@@ -17,6 +17,8 @@ constexpr double kPromotionSlowdown = 1.08;
 constexpr double kSparseStepClocksPerColumn = 5;
 // A warpgroup waits for its own half of a piece, and then this long until it starts the next.
 constexpr double kTurnaroundClocks = 300;
+// With few tokens a step of the narrowest tile loads little, and is all latency.
+constexpr double kFewTokensStepClocks = 370;
 constexpr double kEpilogueClocksPerColumn = 4;
 constexpr double kTileOverheadClocks = 400;
 constexpr double kClusterLaunchClocks = 600;
@@ -62,9 +64,12 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan, bool
   const double tensor_clocks =
       (is_sparse ? kSparseStepClocksPerColumn : kStepClocksPerColumn) * columns;
   const double pieces = pieces_of_tile(plan.tile_columns);
-  const double step =
-      std::max({tensor_clocks * kPromotionSlowdown, tensor_clocks / 2 + pieces * kTurnaroundClocks,
-                step_bytes / bytes_per_clock});
+  const bool has_few_tokens =
+      plan.tile_columns == kFewColumns && std::min(out.rows, out.columns) <= kFewColumns;
+  const double step = has_few_tokens ? kFewTokensStepClocks
+                                     : std::max({tensor_clocks * kPromotionSlowdown,
+                                                 tensor_clocks / 2 + pieces * kTurnaroundClocks,
+                                                 step_bytes / bytes_per_clock});
   const std::int64_t steps = ceil_div(ceil_div(k, length), plan.splits);
   const double tile =
       static_cast<double>(steps) * step + kEpilogueClocksPerColumn * columns + kTileOverheadClocks;

@@ -77,8 +77,14 @@ TEST(GemmPlan, SplitsKForFewTokensAndFewFeatures) {
   GemmJob job = layer_of(16, 4096);
   job.a.shape.columns = job.b.shape.columns = 14336;
   job = planned(job, kH100);
-  EXPECT_EQ(job.out.shape, (Shape{1, 4096, 16}));
-  EXPECT_EQ(job.plan.splits, 4);
+  // As fast as four parts of the swapped product, with half the partial sums.
+  EXPECT_EQ(job.out.shape, (Shape{1, 16, 4096}));
+  EXPECT_EQ(job.plan.splits, 2);
+}
+
+TEST(GemmPlan, KeepsAShortKWholeForFewTokens) {
+  for (const int tokens : {16, 64})
+    EXPECT_EQ(planned(layer_of(tokens, 4096), kH100).plan.splits, 1);
 }
 
 TEST(GemmPlan, SwapsNothingThatNoInstanceTakes) {

@@ -41,6 +41,12 @@ def matmul_with_late_codes(late, ready):
     return octavo.matmul(octavo.Quantized(codes, ready.scale, "row"), ready.mT)
 
 
+def matmul_of_few_tokens_with_a_late_weight(late, ready):
+    codes = late.view(ready.data.dtype)[:, :SIDE]
+    tokens = octavo.Quantized(ready.data[:3], ready.scale[:3], "row")
+    return octavo.matmul(tokens, octavo.Quantized(codes, late[:, :1], "row").mT)
+
+
 def linear_with_all_late(late, _ready):
     return octavo.linear(late, late, late[0])
 
@@ -76,6 +82,7 @@ def assert_waits_for_its_producer(consume):
         dequantize_with_late_scales,
         matmul_with_late_scales_and_bias,
         matmul_with_late_codes,
+        matmul_of_few_tokens_with_a_late_weight,
         linear_with_all_late,
     ],
 )

@@ -51,6 +51,19 @@ def test_rows_of_each_length_at_which_the_kernel_changes(device, x_dtype):
             assert_follows_formula(device, uneven(3, columns, dtype=x_dtype), "row")
 
 
+@each("x_dtype", FLOAT_DTYPES)
+@each("shape", [(1, 128), (1, 8192), (7, 384), (64, 256), (65, 256)])
+def test_few_rows_of_whole_tiles(device, shape, x_dtype):
+    x = uneven(*shape, dtype=x_dtype)
+    x[-1, 0], x[0, -1] = torch.inf, torch.nan
+    scale = torch.rand(scale_shape(shape, (1, 128))) + 0.5
+    for view in (x, x.repeat_interleave(2, 1)[:, ::2]):
+        assert_follows_formula(device, view, (1, 128))
+        assert_follows_formula(device, view.mT, (128, 1), power_of_two=True)
+    given_scale = octavo.quantize(x.to(device), (1, 128), scale=scale.to(device))
+    assert_same_cast(given_scale, emulation.quantize(x, (1, 128), scale=scale))
+
+
 @each("granularity", ["tensor", "row", "column", (1, 128)])
 def test_more_matrices_than_a_grid_dimension_holds(device, granularity):
     assert_follows_formula(device, uneven(2**16 + 1, 2, 3), granularity)

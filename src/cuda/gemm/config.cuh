@@ -112,6 +112,9 @@ struct Parameters {
   int a_box_rows;
   int b_rows;      ///< that a step of the narrowest tile fetches
   bool has_terms;  ///< a row scale, a column scale or a bias
+  /// A weight that streams past a few tokens would otherwise push them, and this code, out of L2.
+  bool reads_a_once;
+  bool reads_b_once;
   bool stores_by_tma;
   bool transposes;  ///< `out` was turned, so a tile leaves in square boxes, each transposed
 };

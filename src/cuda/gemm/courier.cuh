@@ -13,6 +13,7 @@ class Courier {
       : parameters_(parameters), job_(parameters.job), shared_(shared) {}
 
   __device__ void run() {
+    wait_for_earlier_kernels();
     for_each_tile(shared_, [&](const Tile& tile) {
       if (parameters_.has_terms) fetch_terms(tile);
       if constexpr (Config::kFinishes) {

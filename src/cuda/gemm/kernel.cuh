@@ -11,7 +11,6 @@
 #include "cuda/gemm/loaders.cuh"
 #include "cuda/gemm/main_loop.cuh"
 #include "cuda/gemm/tile_queue.cuh"
-#include "cuda/runtime/launch.cuh"
 
 namespace octavo::cuda::gemm {
 
@@ -47,6 +46,8 @@ __device__ void set_up(const Parameters& parameters, SharedMemory<Config>& share
   if (blocks > 1) ptx::sync_cluster();
 }
 
+/// Each role waits for earlier kernels only when it must, so that the rest is done by then. The
+/// consumers never do: they touch global memory only after the courier has.
 template <typename Config>
 __device__ void produce(const Parameters& parameters, SharedMemory<Config>& shared, int role) {
   if (role == kOperandLoader) {
@@ -84,7 +85,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x) / kWarpThreads);
 
   set_up(parameters, shared);
-  wait_for_earlier_kernels();
   if (warp < kProducerWarps) {
     ptx::shrink_warpgroup_registers<kProducerRegisters>();
     produce(parameters, shared, warp);

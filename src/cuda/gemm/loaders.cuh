@@ -14,8 +14,13 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
   const bool shares_b = parameters.job.plan.cluster_size > 1;
   const int first_b_row = static_cast<int>(ptx::rank_in_cluster()) * (Config::kTileColumns / 2);
   typename decltype(shared.stage_ring)::Position at;
+  const auto a_stay = ptx::stay_in_cache(parameters.reads_a_once);
+  const auto b_stay = ptx::stay_in_cache(parameters.reads_b_once);
+  bool is_first = true;
 
   for_each_tile(shared, [&](const Tile& tile) {
+    if (is_first) wait_for_earlier_kernels();
+    is_first = false;
     for (int step = 0; step < tile.steps; ++step, at.advance()) {
       shared.stage_ring.wait_until_empty(at);
       if (!ptx::elect_one()) continue;
@@ -24,13 +29,15 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
       const int b_rows =
           Config::kTileColumns == kFewColumns ? parameters.b_rows : Config::kTileColumns;
       full.arrive_expecting((parameters.a_box_rows + b_rows) * kGemmStepLength);
-      ptx::load_box(shared.a[at.slot], parameters.a_map, {k, tile.a_row, tile.a_batch}, full);
+      ptx::load_box(shared.a[at.slot], parameters.a_map, {k, tile.a_row, tile.a_batch}, full,
+                    a_stay);
       if (shares_b) {
         ptx::multicast_box(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
                            {k, tile.column + first_b_row, tile.b_batch}, full,
                            std::uint16_t{kBothBlocks});
       } else {
-        ptx::load_box(shared.b[at.slot], parameters.b_map, {k, tile.column, tile.b_batch}, full);
+        ptx::load_box(shared.b[at.slot], parameters.b_map, {k, tile.column, tile.b_batch}, full,
+                      b_stay);
       }
     }
   });
@@ -45,6 +52,7 @@ __device__ void load_sparse_operands(const Parameters& parameters, SharedMemory<
   typename decltype(shared.stage_ring)::Position at;
   RingPosition<Config::kASlots> a_at;
 
+  wait_for_earlier_kernels();
   for_each_tile(shared, [&](const Tile& tile) {
     const std::int64_t row = tile.a_batch * job.a.shape.rows + tile.a_row;
     const int metadata_bytes =
@@ -109,6 +117,7 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
   const int lane = ptx::lane();
   typename decltype(shared.scale_ring)::Position at;
 
+  wait_for_earlier_kernels();
   for_each_tile(shared, [&](const Tile& tile) {
     const int first_step = tile.first_step * Config::kScalesPerStep;
     // The second half of the last sparse step may lie past K, and then repeats the scale before.
@@ -132,6 +141,10 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
         auto& scales = shared.step_scales[at.slot][step];
 #pragma unroll
         for (int i = 0; i < kRowsPerLane; ++i) {
+          // With few tokens this warp would hold up the steps, for rows that nobody stores.
+          if (Config::kTileColumns == kFewColumns &&
+              i * kWarpThreads + lane >= parameters.a_box_rows)
+            continue;
           WarpScales& of_warp = scales[(i * kWarpThreads + lane) / kWarpRows];
           ptx::copy_async(&of_warp.rows[paired_row(lane % kWarpRows)], row_scales[i]);
           row_scales[i] += job.a_step_scale.strides.column;

@@ -3,6 +3,7 @@
 
 #include "cuda/gemm/config.cuh"
 #include "cuda/ptx/cluster.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace octavo::cuda::gemm {
 
@@ -12,6 +13,8 @@ __device__ void hand_out_tiles(const Parameters& parameters, SharedMemory<Config
   if (ptx::rank_in_cluster() != 0 || !ptx::elect_one()) return;
   std::uint32_t* const counter = parameters.job.tile_counter;
   std::uint32_t own_ticket = ptx::cluster_index();
+  // Without a counter there are no groups either, and so nothing to read.
+  if (counter != nullptr) wait_for_earlier_kernels();
 
   for (typename decltype(shared.tile_ring)::Position at;; at.advance()) {
     shared.tile_ring.wait_until_empty(at);

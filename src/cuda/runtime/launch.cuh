@@ -12,9 +12,9 @@
 
 namespace octavo::cuda {
 
-/// Each thread calls this before it reads or writes global memory. For the same reason no kernel
-/// marks its inputs `__restrict__` or reads them with `__ldg`: such loads may be moved above the
-/// wait.
+/// Each thread calls this before it touches global memory, or waits for one that has. For the same
+/// reason no kernel marks its inputs `__restrict__` or reads them with `__ldg`: such loads may be
+/// moved above the wait.
 __device__ inline void wait_for_earlier_kernels() {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
