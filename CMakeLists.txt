@@ -50,7 +50,7 @@ file(GLOB_RECURSE octavo_sources CONFIGURE_DEPENDS
      src/plan/*.cpp src/cpu/*.cpp src/ops/*.cpp src/layers/*.cpp)
 add_library(octavo STATIC ${octavo_sources})
 add_library(octavo::octavo ALIAS octavo)
-target_include_directories(octavo PUBLIC include PRIVATE src)
+target_include_directories(octavo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(octavo PUBLIC cxx_std_20)
 target_link_libraries(octavo PRIVATE OpenMP::OpenMP_CXX)
 # The CPU gives the GPU's bits only if the compiler fuses no arithmetic of its own accord.
@@ -76,4 +76,8 @@ if(OCTAVO_PYTHON)
 endif()
 if(OCTAVO_TESTS)
   include(cmake/tests.cmake)
+endif()
+# A wheel holds whatever is installed.
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
 endif()

@@ -9,8 +9,9 @@ target_link_libraries(octavo PRIVATE CUDA::cudart_static)
 target_compile_definitions(octavo PRIVATE OCTAVO_WITH_CUDA $<$<BOOL:${OCTAVO_CHECKED}>:OCTAVO_CHECKED>)
 target_compile_options(octavo PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --resource-usage -lineinfo>)
+set(octavo_launcher sh "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
 set_target_properties(octavo PROPERTIES
   CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES}
   CUDA_STANDARD 20
   CUDA_VISIBILITY_PRESET hidden
-  CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh")
+  CUDA_COMPILER_LAUNCHER "${octavo_launcher}")

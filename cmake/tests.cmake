@@ -4,6 +4,7 @@ FetchContent_Declare(GTest
   GIT_REPOSITORY https://github.com/google/googletest.git
   GIT_TAG v1.17.0
   FIND_PACKAGE_ARGS)
+set(INSTALL_GTEST OFF)
 FetchContent_MakeAvailable(GTest)
 
 file(GLOB octavo_harness_sources CONFIGURE_DEPENDS tests/harness/*.cpp)
