@@ -7,6 +7,7 @@ import typer
 import octavo
 from octavo._cli.advise import advise
 from octavo._cli.bench import bench
+from octavo._cli.doctor import doctor
 from octavo._cli.quantize import quantize
 from octavo._cli.train import train
 
@@ -24,6 +25,7 @@ app.command()(train)
 app.command()(advise)
 app.command()(quantize)
 app.command()(bench)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:

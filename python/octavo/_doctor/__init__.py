@@ -1,0 +1,1 @@
+"""What `octavo doctor` finds out about a machine, and what it recommends."""
