@@ -117,7 +117,6 @@ def matmul_sparse(
     bias: _Maybe,
     out: Tensor,
     fast_accumulation: bool,
-    /,
 ) -> None: ...
 def project_forward(
     host: ModuleType,
@@ -125,7 +124,6 @@ def project_forward(
     input: _ForwardInput,
     layers: tuple[_ForwardLayer, ...],
     offsets: _Maybe = None,
-    /,
 ) -> None: ...
 def project_backward(
     host: ModuleType,
@@ -134,7 +132,6 @@ def project_backward(
     layers: tuple[_BackwardLayer, ...],
     gradients: tuple[Tensor, ...],
     offsets: _Maybe = None,
-    /,
 ) -> None: ...
 def gated_mlp_forward(
     host: ModuleType,
@@ -144,7 +141,6 @@ def gated_mlp_forward(
     product: tuple[Activation, _Maybe],  # and its scale
     choices: _Choices | None = None,
     counts: _Maybe = None,
-    /,
 ) -> None: ...
 def gated_mlp_backward(
     host: ModuleType,
@@ -155,7 +151,6 @@ def gated_mlp_backward(
     gradient: Tensor,
     choices: _Choices | None = None,
     choice_weight_gradient: _Maybe = None,
-    /,
 ) -> None: ...
 def sparse_mlp_forward(
     host: ModuleType,
@@ -171,7 +166,6 @@ def sparse_mlp_backward(
     layers: tuple[_BackwardLayer, _BackwardLayer],
     activation: _Sparse | None,
     gradient: Tensor,
-    /,
 ) -> None: ...
 def cast_gradient(
     host: ModuleType,
@@ -329,6 +323,9 @@ class graph:
     class Activate(_Operation):
         kind: Activation
         def __init__(self, kind: Activation, /) -> None: ...
+
+    class Dequantize(_Operation):
+        runs: list[list[int]]
 
     class ScaledProduct(_Operation):
         a_granularity: Granularity
