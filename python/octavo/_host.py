@@ -1,8 +1,15 @@
 """What the core asks of PyTorch during a call."""
 
+import os
+
 import torch
 
-threads = torch.get_num_threads
+_FIRST_PROCESS = os.getpid()
+
+
+def threads() -> int:
+    """A fork inherits none of OpenMP's threads, and GNU's runtime would wait for them forever."""
+    return torch.get_num_threads() if os.getpid() == _FIRST_PROCESS else 1
 
 
 def workspace(like: torch.Tensor, size: int) -> torch.Tensor:
