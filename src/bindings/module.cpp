@@ -1,6 +1,8 @@
 // The private module octavo._core. Its callers allocate every output.
 #include <nanobind/nanobind.h>
 
+#include <new>
+
 #include "bindings/codec.h"
 #include "bindings/costs.h"
 #include "bindings/graph.h"
@@ -63,16 +65,19 @@ void copy_tensor_of_codes(handle host, handle from, handle to) {
 }
 
 /// nanobind itself turns ValueError and DeviceError into ValueError and RuntimeError.
-void translate_type_error(const std::exception_ptr& exception, void* /*payload*/) {
+void translate_error(const std::exception_ptr& exception, void* /*payload*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const TypeError& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const std::bad_alloc&) {
+    // The class and the words of PyTorch's own error, which programs catch to try a smaller batch.
+    PyErr_SetString(PyExc_RuntimeError, "octavo: can't allocate memory on the CPU");
   }
 }
 
 void define(nb::module_& module) {
-  nb::register_exception_translator(translate_type_error);
+  nb::register_exception_translator(translate_error);
   nb::enum_<Granularity>(module, "Granularity")
       .value("tensor", Granularity::tensor)
       .value("row", Granularity::row)

@@ -1,28 +1,10 @@
 """What can be seen only in a process that has done nothing else yet."""
 
-import os
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
-import octavo
-
-
-def output_of(program):
-    # The package need not be installed.
-    folders = [str(Path(octavo.__file__).parents[1]), *sys.path]
-    process = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(program)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(folders)},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert process.returncode == 0, process.stderr
-    return process.stdout.splitlines()
+from fresh_process import output_of
 
 
 def test_neither_importing_nor_eager_training_loads_transformers_or_the_compiler():
