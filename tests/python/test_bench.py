@@ -228,13 +228,14 @@ class TestCommand:
                     assert operations == pytest.approx(products * 2 * math.prod(case["shape"]))
             for comparison in suite["comparisons"]:
                 ours, peer = comparison["octavo"], comparison["peer"]
-                if peer in suite["cases"][0]["left_out"]:
+                cases = [case for case in suite["cases"] if case["series"] == comparison["series"]]
+                if peer in cases[0]["left_out"]:
                     assert comparison["ratios"] == [None, None]
                     continue
                 ratios = [
                     case["timings"][peer]["median_seconds"]
                     / case["timings"][ours]["median_seconds"]
-                    for case in suite["cases"]
+                    for case in cases
                 ]
                 assert comparison["ratios"] == pytest.approx(ratios)
                 assert comparison["worst"] == pytest.approx(min(ratios))
@@ -296,7 +297,7 @@ class TestCommand:
             (["linear", "--without", "ao", "--device", "cpu"], "'torchao' or 'bf16'"),
             (["linear", "--without", "octavo", "--device", "cpu"], "none of Octavo's"),
             (["experts", "--series", "rows"], "'layer', 'product', 'block'"),
-            (["gemm", "--series", "rows"], "only one each"),
+            (["linear", "--series", "rows"], "only one each"),
             (["experts", "--series", "block", "--shape", "2,3,4,5"], "experts,top,tokens"),
             (["--device", "tpu"], "cpu, cuda or cuda:N"),
         ],

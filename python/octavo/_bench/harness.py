@@ -7,7 +7,7 @@ import torch
 
 from octavo._bench.results import Result, Timing
 from octavo._bench.suite import SUSTAINED_TURN_SECONDS, Case, Contender, Decibels, WrongResultError
-from octavo._bench.timers import Call, Timer, WallClock
+from octavo._bench.timers import Call, Surrounded, Timer, WallClock
 
 ROUNDS = 10
 _CPU_TURN_SECONDS = 0.002
@@ -34,6 +34,8 @@ class _Entrant:
 def _admit(contender: Contender, make_timer: Callable[[Sequence[Call]], Timer]) -> _Entrant:
     trial = contender.prepare()
     timer = make_timer(trial.calls) if trial.can_capture else WallClock(trial.calls)
+    if trial.surroundings:
+        timer = Surrounded(timer, trial.surroundings)
     outputs = timer.outputs() if trial.can_poison else trial.calls[0]()
     return _Entrant(timer, trial.copies, trial.check(outputs), trial.saved_bytes)
 

@@ -1,6 +1,7 @@
 """What a suite tells the harness."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import torch
@@ -46,6 +47,8 @@ class Trial:
     """Not if the mode that fills new tensors with NaN would recompile it or change its kernels."""
     can_capture: bool = True
     """If not, it is timed by the wall clock, whatever its series' timer."""
+    surroundings: Callable[[], AbstractContextManager[object]] | None = None
+    """What else goes on while it is checked, and in each of its turns."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 import torch
@@ -148,3 +148,22 @@ class ShortGraphReplay(GraphReplay):
 
     GRAPH_SECONDS = 1e-3
     MAX_CALLS = 64
+
+
+class Surrounded:
+    """Another timer, which runs only within a context."""
+
+    def __init__(self, timer: Timer, context: Callable[[], AbstractContextManager[object]]) -> None:
+        self._timer, self._context = timer, context
+        self.calls_per_lap = timer.calls_per_lap
+        # CUDA loads a kernel at its first launch, which may wait for all that are running.
+        timer.outputs()
+        timer.seconds(1)
+
+    def outputs(self) -> Outputs:
+        with self._context():
+            return self._timer.outputs()
+
+    def seconds(self, laps: int) -> float:
+        with self._context():
+            return self._timer.seconds(laps)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from octavo import Quantized, matmul, quantize
+from octavo._bench.crowding import holding_multiprocessors
 from octavo._bench.reference import check_product
 from octavo._bench.suite import TERAFLOPS, Case, Contender, Series, Shape, Suite, Trial
 from octavo._bench.timers import Call, GraphReplay, input_sets
@@ -112,7 +113,28 @@ def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
     yield Case(shape, 2 * math.prod(shape), contenders)
 
 
-_SERIES = Series(
+def _crowded_trial(prepare: Callable[[], Trial], device: torch.device) -> Trial:
+    return replace(prepare(), surroundings=partial(holding_multiprocessors, device))
+
+
+def _crowded_cases(shape: Shape, device: torch.device) -> Iterator[Case]:
+    contenders = []
+    for name, make_call in ("octavo", _octavo_call), ("torch", _torch_call):
+        alone = partial(_fp8_trial, make_call, _SCALINGS["row"], shape, device)
+        crowded = partial(_crowded_trial, alone, device)
+        contenders.append(Contender(f"{name} crowded", crowded, peer=name != "octavo"))
+        contenders.append(Contender(f"{name} alone", alone, peer=name != "octavo"))
+    yield Case(shape, 2 * math.prod(shape), contenders)
+
+
+_LARGE_SHAPES = [
+    (8192, 8192, 8192),
+    (16384, 14336, 4096),
+    (16384, 4096, 14336),
+    (4096, 14336, 16384),
+]
+_ALONE = Series(
+    name="alone",
     axes=("M", "N", "K"),
     gpu_shapes=[
         (16, 8192, 8192),
@@ -120,10 +142,7 @@ _SERIES = Series(
         (1024, 1024, 1024),
         (2048, 2048, 2048),
         (4096, 4096, 4096),
-        (8192, 8192, 8192),
-        (16384, 14336, 4096),
-        (16384, 4096, 14336),
-        (4096, 14336, 16384),
+        *_LARGE_SHAPES,
         (4096, 7168, 2048),
     ],
     cpu_shapes=[(16, 256, 512), (128, 128, 512)],
@@ -134,4 +153,13 @@ _SERIES = Series(
     ],
     gpu_timer=GraphReplay,
 )
-SUITE = Suite("gemm", TERAFLOPS, [_SERIES])
+_CROWDED = Series(
+    name="crowded",
+    axes=("M", "N", "K"),
+    gpu_shapes=_LARGE_SHAPES,
+    cpu_shapes=[(128, 128, 512)],
+    cases=_crowded_cases,
+    comparisons=[("octavo crowded", "octavo alone"), ("octavo crowded", "torch crowded")],
+    gpu_timer=GraphReplay,
+)
+SUITE = Suite("gemm", TERAFLOPS, [_ALONE, _CROWDED])

@@ -1,0 +1,113 @@
+"""A kernel that keeps some multiprocessors from all others, as a collective of NCCL does."""
+
+import functools
+import importlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HELD_MULTIPROCESSORS = 16
+MOST_SECONDS = 10
+ABSENT = -1
+
+# Both arrays are in the host's memory. While a block runs, its place is its multiprocessor.
+_SOURCE = r"""
+__device__ unsigned long long nanoseconds() {
+  unsigned long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+extern "C" __global__ void hold(volatile int* places, volatile int* released, int most_seconds) {
+  int multiprocessor;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
+  places[blockIdx.x] = multiprocessor;
+  __threadfence_system();
+  const unsigned long long deadline = nanoseconds() + most_seconds * 1000000000ull;
+  while (*released == 0 && nanoseconds() < deadline) __nanosleep(50000);
+  places[blockIdx.x] = -1;
+  __threadfence_system();
+}
+"""
+
+
+def compile_for_hopper() -> bytes:
+    """With the NVRTC that comes with PyTorch, whose own wrapper wants a CUDA toolkit too."""
+    nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    _, program = nvrtc.nvrtcCreateProgram(_SOURCE.encode(), b"hold.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_90"])
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"the kernel that holds multiprocessors doesn't compile: {status.name}")
+    binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, binary)
+    nvrtc.nvrtcDestroyProgram(program)
+    return bytes(binary)
+
+
+@contextmanager
+def holding(launch: Callable[[], None], places: Tensor, released: Tensor) -> Iterator[None]:
+    """Raises unless each block that `launch` starts has a place of its own from entry to exit."""
+    places.fill_(ABSENT)
+    released.zero_()
+    launch()
+    try:
+        deadline = time.monotonic() + MOST_SECONDS
+        while ABSENT in places.tolist() and time.monotonic() < deadline:
+            time.sleep(0)
+        held = places.tolist()
+        if len(set(held) - {ABSENT}) < len(held):
+            raise RuntimeError(f"the other kernel didn't get {len(held)} multiprocessors: {held}")
+        yield
+        if places.tolist() != held:
+            raise RuntimeError(f"a turn outlasted the other kernel's {MOST_SECONDS} s")
+    finally:
+        released.fill_(1)
+
+
+class _Holder:
+    """For the current device."""
+
+    def __init__(self) -> None:
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        # Every block takes 1 KiB besides its own share, so none fits beside one that has the most.
+        self._shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self.stream = torch.cuda.Stream()
+        self.places = torch.zeros(HELD_MULTIPROCESSORS, dtype=torch.int32, pin_memory=True)
+        self.released = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        module: Any = torch.cuda._utils._cuda_load_module(compile_for_hopper())
+        self._kernel = module.hold
+        self._kernel.set_shared_memory_config(self._shared_bytes)
+
+    def launch(self) -> None:
+        self._kernel(
+            grid=(HELD_MULTIPROCESSORS, 1, 1),
+            args=[self.places, self.released, MOST_SECONDS],
+            shared_mem=self._shared_bytes,
+            stream=self.stream,
+        )
+
+
+@functools.cache
+def _holder(device_index: int) -> _Holder:
+    with torch.cuda.device(device_index):
+        return _Holder()
+
+
+@contextmanager
+def holding_multiprocessors(device: torch.device) -> Iterator[None]:
+    """Wait only for streams or events in here: the whole device isn't idle until the exit."""
+    if device.type != "cuda":
+        yield
+        return
+    holder = _holder(torch.cuda.current_device())
+    torch.cuda.synchronize()
+    try:
+        with holding(holder.launch, holder.places, holder.released):
+            yield
+            torch.cuda.current_stream().synchronize()
+    finally:
+        holder.stream.synchronize()
