@@ -1,11 +1,12 @@
 # Each target does its own set-up, in .venv and build.
 #
 #   make train [ARGS="--steps 50"]   train a model in bf16 and in FP8
-#   make test                        all tests; those that need a GPU are skipped without one
+#   make test [ARGS="-n 2"]          all tests; those that need a GPU are skipped without one
 #   make gpu-test                    the GPU tests; fails without a GPU
 #   make gpu-test PREBUILT=1         the same with binaries built elsewhere and the current Python
 #   make sanitize [PREBUILT=1]       the small GPU tests under compute-sanitizer
-#   make fuzz [ARGS="CASES SEED"]    damaged payloads for the CPU's decoders, under ASan and UBSan
+#   make sanitize-cpu                the C++ tests under ASan and UBSan
+#   make fuzz [ARGS="CASES SEED"]    damaged payloads for the CPU's decoders, under the same
 #   make lint, make format
 
 # From 3.12 on, the module uses Python's stable ABI and so also loads in other installations.
@@ -15,6 +16,13 @@ JOBS ?= $(shell nproc)
 CMAKE_ARGS ?=
 SANITIZER := compute-sanitizer --error-exitcode 1 --tool
 
+# 1 takes NVIDIA's compiler from its Python packages: by default, if there is a driver but no CUDA 13.
+ifndef FETCH_NVCC
+FETCH_NVCC := $(shell command -v nvidia-smi >/dev/null && \
+	! $(or $(CUDACXX),nvcc) --version 2>/dev/null | grep -q 'release 13' && echo 1)
+endif
+FETCHED_TOOLKIT := $(CURDIR)/.venv/cuda/nvidia/cu13
+
 ifdef PREBUILT
 RUN_PYTHON := python3
 else
@@ -22,14 +30,14 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 RUN_PYTHON := .venv/bin/python
 endif
 
-.PHONY: train test gpu-test sanitize fuzz lint format module test-program
+.PHONY: train test gpu-test sanitize sanitize-cpu fuzz lint format module test-program
 
 train: module
 	PYTHONPATH=python $(RUN_PYTHON) -m octavo train $(ARGS)
 
 test: module test-program
 	build/octavo_tests --gtest_brief=1
-	$(RUN_PYTHON) -m pytest
+	$(RUN_PYTHON) -m pytest $(ARGS)
 
 gpu-test: module test-program
 	@$(RUN_PYTHON) -c 'import sys, torch; \
@@ -46,11 +54,15 @@ sanitize: module test-program
 			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/test_bounds.py || exit; \
 	done
 
-fuzz: .venv/installed
-	.venv/bin/cmake -S . -B build/fuzz -G Ninja -DOCTAVO_CUDA=OFF -DOCTAVO_TESTS=ON \
-		-DOCTAVO_SANITIZE=ON --log-level=ERROR
-	.venv/bin/cmake --build build/fuzz --parallel $(JOBS) --target octavo_fuzzer
-	build/fuzz/octavo_fuzzer $(ARGS)
+# GoogleTest runs one test at a time, so each core gets a share of them.
+sanitize-cpu: build/sanitized/build.ninja
+	.venv/bin/cmake --build build/sanitized --parallel $(JOBS) --target octavo_tests
+	seq 0 $$(($(JOBS) - 1)) | OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=$(JOBS) xargs -P $(JOBS) -I {} \
+		env GTEST_SHARD_INDEX={} build/sanitized/octavo_tests --gtest_brief=1 --gtest_filter='-*Gpu*'
+
+fuzz: build/sanitized/build.ninja
+	.venv/bin/cmake --build build/sanitized --parallel $(JOBS) --target octavo_fuzzer
+	build/sanitized/octavo_fuzzer $(ARGS)
 
 lint: .venv/lint-installed build/build.ninja
 	.ci/lint
@@ -85,7 +97,25 @@ endif
 	.venv/bin/python -m pip install --quiet $(PIP_ARGS) --group $*
 	touch $@
 
+# In a folder of its own, because PyTorch decides the release of the CUDA packages in .venv. They
+# lack two links of a toolkit, by which nvcc and CMake find the libraries.
+.venv/nvcc-installed: .venv/installed
+	.venv/bin/python -m pip install --quiet --no-warn-conflicts --upgrade --target .venv/cuda --group nvcc
+	ln -sfn lib $(FETCHED_TOOLKIT)/lib64
+	ln -sf libcudart.so.13 $(FETCHED_TOOLKIT)/lib/libcudart.so
+	touch $@
+
+ifeq ($(FETCH_NVCC),1)
+build/build.ninja: .venv/nvcc-installed
+NVCC_ARGS := -DOCTAVO_CUDA=ON -DCMAKE_CUDA_COMPILER=$(FETCHED_TOOLKIT)/bin/nvcc
+endif
+
 build/build.ninja: .venv/installed
 	.venv/bin/cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
-		-DOCTAVO_PYTHON=ON -DOCTAVO_TESTS=ON $(CMAKE_ARGS)
+		-DOCTAVO_PYTHON=ON -DOCTAVO_TESTS=ON $(NVCC_ARGS) $(CMAKE_ARGS)
+	touch $@
+
+build/sanitized/build.ninja: .venv/installed
+	.venv/bin/cmake -S . -B build/sanitized -G Ninja -DOCTAVO_CUDA=OFF -DOCTAVO_TESTS=ON \
+		-DOCTAVO_SANITIZE=ON --log-level=ERROR
 	touch $@
