@@ -42,8 +42,10 @@ class Finisher {
   /// The output ring is full at `at`, before and after.
   __device__ void run(Totals& totals, RingPosition<1>& at) const {
     if (finish_.residual.data != nullptr) {
+      // Results and residuals take turns in the same rows, but not by the same lanes. The ring
+      // already orders the last results before this, but through TMA, which racecheck can't follow.
+      __syncwarp();
       visit_float(finish_.residual.dtype, [&]<typename T>(T) { add_residual<T>(totals, at); });
-      // The results take the residual's place, in the same rows but not by the same lanes.
       __syncwarp();
     }
     activate_all(finish_, totals);
