@@ -12,6 +12,19 @@ from octavo._operator import is_direct
 Results = tuple[Any, ...]
 
 
+def register_formula(
+    name: str, save: Callable[..., None], backward: Callable[..., tuple[Tensor | None, ...]]
+) -> None:
+    """Gives an operator the `backward` of its `autograd.Function`, which has one input more."""
+
+    def operator_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return backward(ctx, *gradients)[:-1]
+
+    torch.library.register_autograd(
+        f"octavo::{name}_forward", operator_backward, setup_context=save
+    )
+
+
 class Formula:
     """Ties two passes together. The forward one gives the output, then what it leaves for backward.
 
@@ -49,9 +62,7 @@ class Formula:
             ctx.set_materialize_grads(False)
             return output[: 1 + reports]
 
-        torch.library.register_autograd(
-            f"octavo::{name}_forward", backward, setup_context=save_for_operator
-        )
+        register_formula(name, save_for_operator, backward)
         # The same formula without the dispatcher, whose host time eager mode can't afford.
         passes = {"forward": staticmethod(run_and_save), "backward": staticmethod(backward)}
         self._function: Any = type(f"_{name.title()}", (torch.autograd.Function,), passes)

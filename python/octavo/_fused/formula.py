@@ -13,6 +13,7 @@ from octavo._engine import (
     refuse_second_derivative,
     unused_gradients,
 )
+from octavo._formula import register_formula
 from octavo._fused.backward import backward
 from octavo._fused.forward import (
     COUNTS,
@@ -94,9 +95,7 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...
     _mark_constants(ctx, output, _save(ctx, inputs, output))
 
 
-torch.library.register_autograd(
-    "octavo::fused_forward", _backward, setup_context=_save_for_operator
-)
+register_formula("fused", _save_for_operator, _backward)
 
 
 class _Fused(torch.autograd.Function):
