@@ -1,5 +1,6 @@
 """`torch.compile(backend="octavo")`. Inductor is slow on a CPU, so few graphs here need kernels."""
 
+import re
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 from checks import assert_equal, assert_within
@@ -77,6 +79,22 @@ def test_inference_with_fused_and_unfused_operations(device):
     assert_within(actual, function(*inputs).double(), 1e-4)
 
 
+def test_a_cast_and_its_amax_share_one_read(device):
+    def function(x, weight):
+        return fake_linear(x, weight), x.abs().max()
+
+    x, weight = integers(1024, 512).to(device), integers(N, 512).to(device)
+    x[1000, 500] = -12
+    spy = Spy()
+    compiled = torch.compile(function, backend="octavo", options={"joint_custom_pre_pass": spy})
+    (y, amax), (code,) = run_and_get_code(compiled, x, weight)
+    assert_equal(y, fake_linear(x, weight))
+    assert amax == 12
+    assert torch.ops.aten.amax.default in spy.targets
+    if device == "cuda":
+        assert len(re.findall(r"\.run\(.*\barg0_1\b", code)) == 1
+
+
 def test_the_caches_serve_each_backend_its_own():
     inputs = codes(M, K), codes(K, N), scales()
     for turn, backend in enumerate(["octavo", "inductor"] * 2):
@@ -113,8 +131,8 @@ class Spy(CustomGraphPass):
         self.seen = []
 
     def __call__(self, graph):
-        targets = [node.target for node in graph.nodes]
-        is_rewritten = torch.ops.octavo.matmul.default in targets
+        self.targets = [node.target for node in graph.nodes]
+        is_rewritten = torch.ops.octavo.matmul.default in self.targets
         self.seen.append((is_rewritten, torch._inductor.config.coordinate_descent_tuning))
 
     def uuid(self):

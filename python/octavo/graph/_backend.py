@@ -13,25 +13,14 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.decomposition import select_decomp_table
 
 from octavo import _core
-from octavo._checks import FP8_DTYPES
 from octavo.graph._decomposing import HELD_BACK, decompose_held_back
 from octavo.graph._report import Report, complaint
 from octavo.graph._rewriter import rewrite_products
+from octavo.graph._steering import steer_casts
 
 _NAME = 'torch.compile(backend="octavo")'
 # All that decides what a graph becomes.
 _SOURCES = (_core.__file__, *sorted(map(str, Path(__file__).parents[1].rglob("*.py"))))
-
-
-def _store_codes_once(graph: fx.Graph) -> None:
-    """Inductor would compute and store the codes anew for each view of them that a kernel reads."""
-    kernels = torch.ops.octavo.matmul.default, torch.ops.octavo.align_rows.default
-    for kernel in (node for node in graph.nodes if node.target in kernels):
-        for operand in kernel.all_input_nodes:
-            while getattr(operand.target, "is_view", False):
-                operand = operand.all_input_nodes[0]
-            if getattr(operand.meta.get("val"), "dtype", None) in FP8_DTYPES and operand.args:
-                operand.meta["inductor_realize_to_strides"] = True
 
 
 class _RewriterPass(CustomGraphPass):
@@ -48,7 +37,7 @@ class _RewriterPass(CustomGraphPass):
             self._has_warned = True
             warnings.warn(message, stacklevel=1)
         decompose_held_back(graph)
-        _store_codes_once(graph)
+        steer_casts(graph)
         if self._users_pass is not None:
             self._users_pass(graph)
 
