@@ -1,6 +1,6 @@
 """FP8 training and inference on NVIDIA Hopper GPUs."""
 
-from octavo import codec, graph, nn, sparse
+from octavo import codec, distributed, graph, nn, sparse
 from octavo._advise import advise
 from octavo._checkpoint.load import load
 from octavo._checkpoint.save import save
@@ -19,6 +19,7 @@ __all__ = [
     "advise",
     "codec",
     "convert",
+    "distributed",
     "freeze",
     "graph",
     "grouped_linear",

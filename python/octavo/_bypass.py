@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import _has_any_global_hook
 
-from octavo._checks import is_wrapper
+from octavo._checks import is_foreign, is_wrapper
 
 KNOWN_FORWARDS: dict[type, object] = {}
 """The forward of each class whose arithmetic Octavo knows. A subclass is not known."""
@@ -77,7 +77,7 @@ def parameters_of(layers: Sequence[Any]) -> Parameters | None:
     if recipe is None:
         return _frozen_parameters(layers)
     weights = [layer.weight for layer in layers]
-    if any(is_wrapper(type(weight)) for weight in weights):
+    if any(is_foreign(type(weight)) for weight in weights):
         return None
     return weights, [layer.bias for layer in layers], recipe
 

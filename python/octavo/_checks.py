@@ -10,6 +10,12 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+class LayerWeight(torch.Tensor):
+    """A wrapper of Octavo's own, which the passes of a layer take as its weight."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
 def one_of(choices: tuple[object, ...]) -> str:
     *others, last = map(repr, choices)
     return f"{', '.join(others)} or {last}" if others else last
@@ -30,6 +36,16 @@ def check_dtype(operation: str, name: str, dtype: object, allowed: tuple[torch.d
 def is_wrapper(kind: type) -> bool:
     """Such a subclass needs a rule for each operator. A collective's result unwraps itself."""
     return hasattr(kind, "__tensor_flatten__") and kind.__name__ != "AsyncCollectiveTensor"
+
+
+def is_foreign(kind: type) -> bool:
+    """Whether a weight of this class is beyond the passes."""
+    return kind not in PLAIN_TYPES and is_wrapper(kind) and not issubclass(kind, LayerWeight)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Without importing the class, which takes most of a second."""
+    return type(tensor).__name__ == "DTensor"
 
 
 def check_tensor(

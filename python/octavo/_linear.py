@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo import _linear_passes
-from octavo._checks import FLOAT_DTYPES, check_tensor
+from octavo._checks import FLOAT_DTYPES, check_tensor, is_dtensor
 from octavo._engine import (
     may_need_gradient,
     output_dtype,
@@ -94,6 +94,7 @@ def linear(
     """`torch.nn.functional.linear`, with the products of both passes in FP8.
 
     The output has the dtype of `x`, or autocast's. Each gradient has the dtype of its tensor.
+    The tensors may all be DTensors, and the output is then one too.
 
     Args:
         x: [..., in_features], in float32, float16 or bfloat16.
@@ -105,6 +106,10 @@ def linear(
         options = recipe, output_dtype(x), may_need_gradient(weight)
         return FORMULA.enter(x, weight, bias, *options, None, _linear_passes.run_forward)
     check_recipe("linear", recipe)
+    if is_dtensor(weight) or is_dtensor(x) or is_dtensor(bias):
+        from octavo import _tensor_parallel
+
+        return _tensor_parallel.linear(linear, x, weight, bias, recipe)
     check_tensor("linear", "x", x, FLOAT_DTYPES)
     check_layer("linear", x.shape, weight, bias)
     options = recipe, output_dtype(x), may_need_gradient(weight)

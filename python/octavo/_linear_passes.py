@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from octavo import _core, _host
+from octavo._gathered import PACKED, unpack
 from octavo._layout import as_rows, empty_matrices
 from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
@@ -58,6 +59,8 @@ def run_forward(
     outputs = _forward_outputs(x, weight, bias, recipe, dtype, saves_input, offsets, frozen_scale)
     y, x_codes, x_scale, weight_scale = outputs
     source = as_rows(x), x_codes, x_scale, None, frozen_casts(frozen_scale, amax_limit, input_scale)
+    if weight.dtype is PACKED:
+        weight = unpack(weight, x.shape[-1], weight_scale, recipe)
     layer = weight, bias, y, weight_scale if frozen_scale is None else frozen_scale
     _core.project_forward(_host, RECIPES[recipe], source, (layer,), offsets)
     return outputs

@@ -7,6 +7,7 @@ import torch
 
 from octavo import _core
 from octavo._checks import PLAIN_TYPES, check_one_device
+from octavo._gathered import GatheredWeight, for_pass
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -71,7 +72,12 @@ def operator(
 
         def call(*arguments: Any) -> Any:
             tensors = [argument for argument in arguments if type(argument) not in _OPTION_TYPES]
-            return (function if is_direct(tensors) else dispatched)(*arguments)
+            if is_direct(tensors):
+                return function(*arguments)
+            if not torch.compiler.is_compiling() and GatheredWeight in map(type, tensors):
+                # Its own dispatch does the same, in several times the host time.
+                return call(*for_pass(arguments, differentiable))
+            return dispatched(*arguments)
 
         return cast("Callable[Arguments, Result]", call)
 

@@ -53,6 +53,13 @@ def _quantize(
     return data, scale
 
 
+def quantize_rows_into(x: Tensor, codes: Tensor) -> Tensor:
+    """Casts as "rowwise" does, into codes whose rows are aligned. Returns the scales."""
+    scale = x.new_empty(size=(*x.shape[:-1], 1), dtype=torch.float32)
+    _core.quantize(_host, x, codes, scale, _granularity.IN_CORE["row"], True, math.inf, False)
+    return scale
+
+
 def check_scale_number(operation: str, scale: float, argument: str = "scale") -> None:
     if not 2.0**-126 <= scale <= torch.finfo(torch.float32).max:
         raise ValueError(

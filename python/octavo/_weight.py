@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo._checks import FLOAT_DTYPES, check_bias, check_tensor
+from octavo._checks import FLOAT_DTYPES, LayerWeight, check_bias, check_dtype, check_tensor
 from octavo._granularity import Granularity, scale_shape
 from octavo._quantized import Quantized
 
@@ -93,6 +93,8 @@ def frozen_casts(
 def check_weight(operation: str, name: str, weight: Weight) -> None:
     if isinstance(weight, FrozenWeight):
         check_tensor(operation, f"the frozen {name}", weight.codes, (FROZEN_DTYPE,))
+    elif type(weight) is not torch.nn.Parameter and isinstance(weight, LayerWeight):
+        check_dtype(operation, name, weight.dtype, FLOAT_DTYPES)
     else:
         check_tensor(operation, name, weight, FLOAT_DTYPES)
 

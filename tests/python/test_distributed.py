@@ -25,7 +25,7 @@ def mesh():
 
 
 @each("name", ["x", "weight", "bias"])
-def test_a_dtensor_is_refused_with_the_way_out(mesh, name):
+def test_a_dtensor_among_plain_tensors_is_refused_with_the_way_out(mesh, name):
     arguments = {"x": torch.ones(4, 6), "weight": torch.ones(5, 6), "bias": torch.ones(5)}
     arguments[name] = DTensor.from_local(arguments[name], mesh)
     with pytest.raises(TypeError, match=rf"octavo\.linear: {name} is a DTensor.*to_local"):

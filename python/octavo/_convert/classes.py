@@ -106,12 +106,50 @@ def _fp8_class(original: type) -> type:
     return fp8
 
 
-def change_class(layer: torch.nn.Module, change: Callable[[type], type]) -> None:
-    changed = change(parametrize.type_before_parametrizations(layer))
-    if parametrize.is_parametrized(layer):
-        # Parametrizing puts a class of its own on top, and counts on its staying there.
-        changed = type(type(layer).__name__, (changed,), dict(vars(type(layer))))
-    layer.__class__ = changed
+def is_fsdp_class(kind: type) -> bool:
+    """Whether it is the one that `fully_shard` has put on top of a module's own."""
+    # A model that holds such a module has imported it already.
+    mixin = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return kind.__bases__[0] is mixin and len(kind.__bases__) == 2
+
+
+def _classes_on_top(module: torch.nn.Module) -> list[type]:
+    """Parametrizing and `fully_shard` each put a class on top, and count on its staying there."""
+    kinds: list[type] = []
+    kind: type = type(module)
+    is_parametrized = parametrize.is_parametrized(module)
+    while is_fsdp_class(kind) or is_parametrized:
+        is_parametrized = is_parametrized and is_fsdp_class(kind)
+        kinds.append(kind)
+        kind = kind.__bases__[-1]
+    return kinds
+
+
+def own_class(module: torch.nn.Module) -> Any:
+    on_top = _classes_on_top(module)
+    return on_top[-1].__bases__[-1] if on_top else type(module)
+
+
+def _rebased(kind: type, base: type) -> type:
+    members = dict(vars(kind))
+    # Each new subclass of a decoder layer gets this wrapper around the forward that it inherits.
+    home = getattr(members.get("forward"), "__globals__", {}).get("__name__")
+    if home == "transformers.modeling_layers":
+        del members["forward"]
+    return type(kind.__name__, (*kind.__bases__[:-1], base), members)
+
+
+# Sharded modules that had one class go on sharing it, and with it their compiled code.
+_rebased_once = functools.cache(_rebased)
+
+
+def change_class(module: torch.nn.Module, change: Callable[[type], type]) -> None:
+    changed = change(own_class(module))
+    if changed is own_class(module):
+        return
+    for kind in reversed(_classes_on_top(module)):
+        changed = (_rebased_once if is_fsdp_class(kind) else _rebased)(kind, changed)
+    module.__class__ = changed
 
 
 def make_fp8(layer: Any, recipe: str) -> None:
@@ -121,8 +159,7 @@ def make_fp8(layer: Any, recipe: str) -> None:
 
 
 def can_make_plain(layer: torch.nn.Module) -> bool:
-    own_class = parametrize.type_before_parametrizations(layer)
-    return own_class in ORIGINALS and "forward" not in vars(layer)
+    return own_class(layer) in ORIGINALS and "forward" not in vars(layer)
 
 
 def make_plain(layer: torch.nn.Module) -> None:

@@ -46,10 +46,16 @@ def _fused_class(original: Any) -> Any:
     return fused
 
 
+def _original(kind: type) -> type:
+    return classes.ORIGINALS.get(kind, kind)
+
+
 def _part(module: torch.nn.Module) -> str | None:
     """Which part of a family `module` is, if it still computes what that family's does."""
-    kind = classes.ORIGINALS.get(type(module), type(module))
-    return families.PARTS.get(kind) if is_unmodified(module) and has_known_forward(kind) else None
+    own = classes.own_class(module)
+    kind = _original(own)
+    is_known = has_known_forward(own) and has_known_forward(kind) and "forward" not in vars(module)
+    return families.PARTS.get(kind) if is_known else None
 
 
 def _has_known_activation(mlp: Any) -> bool:
@@ -65,7 +71,7 @@ def _can_hand_over(norm: Any) -> bool:
 
 
 def _suits_kernels(part: str, layers: list[Any]) -> bool:
-    if any(classes.ORIGINALS.get(type(each), type(each)) is not torch.nn.Linear for each in layers):
+    if any(_original(type(each)) is not torch.nn.Linear for each in layers):
         return False
     return part != families.MLP or _fused.can_fuse_gate(layers[0].out_features)
 
@@ -81,7 +87,7 @@ def groups(model: torch.nn.Module) -> Iterator[Group]:
         if _can_hand_over(getattr(module, norm))
     }
     for module in model.modules():
-        if type(module) is nn.GatedMLP:
+        if classes.own_class(module) is nn.GatedMLP:
             part, parent = families.MLP, None
         elif _part(module) == families.ATTENTION:
             part, parent = families.ATTENTION, parents.get(module)
@@ -97,13 +103,13 @@ def groups(model: torch.nn.Module) -> Iterator[Group]:
 def fuse(group: Group) -> None:
     for module in (group.owner, group.decoder_layer):
         if module is not None and not isinstance(module, nn.GatedMLP):
-            module.__class__ = _fused_class(classes.ORIGINALS.get(type(module), type(module)))
+            classes.change_class(module, lambda kind: _fused_class(_original(kind)))
             setattr(module, FUSED, True)
 
 
 def unfuse(model: torch.nn.Module) -> None:
     for module in model.modules():
-        # A class that was put on top since, as FSDP's is, has to stay. Without the attribute, the
-        # forward beneath it is the family's own.
+        # A class that was put on top since, by others than PyTorch, has to stay. Without the
+        # attribute, the forward beneath it is the family's own.
         if vars(module).pop(FUSED, False):
-            module.__class__ = classes.ORIGINALS.get(type(module), type(module))
+            classes.change_class(module, _original)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo import _core, _host
+from octavo._gathered import PACKED, unpack
 from octavo._layout import as_aligned_rows, empty_matrices
 from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
@@ -88,7 +89,8 @@ def scales_of(given: Forward, out: Outputs) -> tuple[Any, ...]:
 
 def _allocate_forward(given: Forward) -> Outputs:
     x, recipe, rows = given.x, given.recipe, given.indices.numel()
-    experts, features, hidden = given.down.shape
+    # Packed rows are longer than the weight's own.
+    (experts, features, _), hidden = given.down.shape, given.gate_up.shape[1] // 2
     gate_scale = up_scale = down_scale = product_scale = x_codes = x_scale = None
     if given.down_scale is None:
         gate_scale, up_scale = (empty_scale(x, hidden, features, recipe, experts) for _ in range(2))
@@ -116,6 +118,12 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
     out = _allocate_forward(given)
     gate_weight, up_weight = _halves(given.gate_up)
     gate_scale, up_scale, down_scale = scales_of(given, out)
+    down_weight = given.down
+    if gate_weight.dtype is PACKED:
+        gate_weight = unpack(gate_weight, given.x.shape[1], gate_scale, given.recipe)
+        up_weight = unpack(up_weight, given.x.shape[1], up_scale, given.recipe)
+    if down_weight.dtype is PACKED:
+        down_weight = unpack(down_weight, out.gate.shape[1], down_scale, given.recipe)
     frozen = frozen_casts(given.down_scale, given.amax_limit)
     _core.gated_mlp_forward(
         _host,
@@ -124,7 +132,7 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
         (
             (gate_weight, None, out.gate, gate_scale),
             (up_weight, None, out.up, up_scale),
-            (given.down, None, out.y, down_scale),
+            (down_weight, None, out.y, down_scale),
         ),
         (_core.Activation[given.activation], out.product_scale),
         _choices(given, given.down.shape[0]),

@@ -19,6 +19,7 @@ from octavo._fused.signature import (
     X,
     for_each_layer,
 )
+from octavo._gathered import PACKED, unpack
 from octavo._layout import as_aligned_rows, as_rows
 from octavo._operator import operator
 from octavo._recipe import RECIPES, empty_saved_input, empty_scale
@@ -74,8 +75,12 @@ def run_forward(*arguments: Any) -> tuple[Any, ...]:
         x = as_aligned_rows(x)
         norm = as_aligned_rows(norm_weight), epsilon, weight_offset, inverse_rms
     source = x, x_codes, x_scale, norm, frozen_casts(arguments[FROZEN_SCALES.start], amax_limit)
-    parts = arguments[WEIGHTS], arguments[BIASES], outputs[YS], scales_of(arguments, outputs)
-    layers = tuple(zip(*parts, strict=True))
+    weights, scales = list(arguments[WEIGHTS]), scales_of(arguments, outputs)
+    for layer, weight in enumerate(weights):
+        if weight is not None and weight.dtype is PACKED:
+            read = outputs[0] if activation is not None and layer == 2 else x
+            weights[layer] = unpack(weight, read.shape[-1], scales[layer], recipe)
+    layers = tuple(zip(weights, arguments[BIASES], outputs[YS], scales, strict=True))
     if activation is None:
         layers = tuple(layer for layer in layers if layer[0] is not None)
         _core.project_forward(_host, RECIPES[recipe], source, layers)

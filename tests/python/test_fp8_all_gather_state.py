@@ -1,0 +1,183 @@
+"""What `enable_fp8_all_gather` does to parameters, and how they are copied, saved and loaded."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
+
+import octavo
+from checks import assert_same_bits, pattern
+from decoders import converted, decoder, step
+from octavo.distributed import enable_fp8_all_gather
+from parallel import (
+    BF16,
+    assert_all_same_bits,
+    gathered_bytes,
+    mesh_of_all,
+    model_of,
+    shard,
+    split,
+    train,
+    whole,
+)
+from ranks import in_a_group
+from samples import each, mlp
+
+
+def replaced(model):
+    before = dict(model.named_parameters(remove_duplicate=False))
+    assert enable_fp8_all_gather(model) is model
+    after = model.named_parameters(remove_duplicate=False)
+    return [name for name, parameter in after if parameter is not before[name]]
+
+
+def enabled_mlp():
+    return enable_fp8_all_gather(converted(mlp()))
+
+
+class _ReadsAWeight(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read = torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x @ self.read.weight
+
+
+def test_it_replaces_only_weights_whose_values_nobody_needs():
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    names = ["plain", "twin", "tied", "parametrized", "blockwise", "unconverted"]
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in names})
+    model.update({"embedding": torch.nn.Embedding(8, 8), "conv1d": conv1d(8, 8)})
+    model.update({"sparse": octavo.nn.SparseMLP(8, 8), "reader": _ReadsAWeight()})
+    model.twin.weight, model.tied.weight = model.plain.weight, model.embedding.weight
+    torch.nn.utils.parametrizations.weight_norm(model.parametrized)
+    octavo.convert(model, force=True, filter=lambda _, name: name != "unconverted")
+    octavo.convert(model.blockwise, "blockwise")
+    assert replaced(model) == ["plain.weight", "twin.weight"]
+    assert model.twin.weight is model.plain.weight
+    assert replaced(model) == []
+
+
+def test_it_refuses_other_recipes_and_warns_if_it_has_nothing_to_do():
+    with pytest.raises(ValueError, match=pattern("distributed.…is 'tensorwise'…be 'rowwise'")):
+        enable_fp8_all_gather(converted(mlp(), "tensorwise"))
+    with pytest.raises(TypeError, match=pattern("distributed.…model is a list")):
+        enable_fp8_all_gather([])
+    with pytest.warns(UserWarning, match="found no weight to gather in FP8"):
+        assert replaced(mlp()) == []
+
+
+@each("fuse", [False, True])
+def test_without_fsdp_the_model_runs_as_before(device, fuse):
+    model = converted(decoder(attn_implementation="eager"), fuse=fuse)
+    results = step(enable_fp8_all_gather(copy.deepcopy(model)).to(device))
+    assert_all_same_bits(results.values(), step(model.to(device)).values())
+
+
+def test_the_state_dict_is_plain_and_shares_memory():
+    model, plain = enabled_mlp(), mlp()
+    state = model.state_dict()
+    assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
+    plain.load_state_dict(state)
+    assert_same_bits(plain[0].weight, state["0.weight"])
+    state["0.weight"].zero_()
+    assert not model[0].weight.any()
+    assert model.state_dict(keep_vars=True)["0.weight"] is model[0].weight
+
+
+def _pickled(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def _assigned(model):
+    other = enabled_mlp()
+    other.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    return other
+
+
+def _written_through_data(model):
+    other = enabled_mlp()
+    for target, source in zip(other.parameters(), model.state_dict().values(), strict=True):
+        target.data = source.clone()
+    return other
+
+
+@each("copied", [copy.deepcopy, _pickled, _assigned, _written_through_data])
+def test_a_copy_is_enabled_too_and_has_weights_of_its_own(copied):
+    model, x = enabled_mlp(), torch.randn(5, 24)
+    other, expected = copied(model), model(x)
+    torch.nn.init.zeros_(model[0].weight)
+    assert isinstance(other[0].weight, torch.nn.Parameter)
+    assert other[0].weight.requires_grad
+    assert replaced(other) == []
+    assert_same_bits(other(x), expected)
+    assert other.bfloat16().state_dict()["0.weight"].dtype == torch.bfloat16
+
+
+def laid_out(model, layout):
+    if layout == "split":
+        return split(model, mesh_of_all())
+    return shard(enable_fp8_all_gather(model) if layout == "fp8" else model, mp_policy=BF16)
+
+
+@each("ranks", [2, 3])
+@each(("saved", "loaded"), [("fp8", "fp8"), ("fp8", "sharded"), ("sharded", "fp8")])
+@in_a_group
+def test_training_resumes_from_a_distributed_checkpoint(ranks, saved, loaded, tmp_path):
+    models = [converted(model_of("mixtral", num_hidden_layers=1)) for _ in range(2)]
+    first, second = map(laid_out, models, (saved, loaded))
+    optimizers = [torch.optim.AdamW(model.parameters(), 1e-2) for model in (first, second)]
+    train(first, optimizers[0], seeds=[0])
+    dcp.save(dict(enumerate(get_state_dict(first, optimizers[0]))), checkpoint_id=tmp_path)
+
+    state = dict(enumerate(get_state_dict(second, optimizers[1])))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(second, optimizers[1], model_state_dict=state[0], optim_state_dict=state[1])
+    assert_all_same_bits(train(second, optimizers[1], [1]), train(first, optimizers[0], [1]))
+
+
+@each(("saved", "loaded"), [("fp8", "split"), ("split", "fp8")])
+@in_a_group
+def test_a_checkpoint_loads_into_another_layout_and_into_one_process(saved, loaded, tmp_path):
+    original = model_of("qwen2")
+    dcp.save(laid_out(converted(original), saved).state_dict(), checkpoint_id=tmp_path)
+    other, unconverted = laid_out(converted(model_of("qwen2")), loaded), model_of("qwen2")
+    dcp.load(other.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(unconverted.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    for model in (other, unconverted):
+        assert_all_same_bits(map(whole, model.parameters()), list(original.parameters()))
+
+
+@each("ranks", [3])
+@each("manner", ["to_empty", "assign"])
+@in_a_group
+def test_a_model_from_the_meta_device_gathers_in_fp8(ranks, manner):
+    original = converted(model_of("mistral"))
+    model = laid_out(copy.deepcopy(original).to("meta"), "fp8")
+    expected = laid_out(original, "fp8")
+    if manner == "to_empty":
+        model.to_empty(device="cpu")
+        full = StateDictOptions(full_state_dict=True)
+        set_model_state_dict(model, get_model_state_dict(expected, options=full), options=full)
+    else:
+        model.load_state_dict(copy.deepcopy(expected.state_dict()), assign=True)
+    model.model.rotary_emb = expected.model.rotary_emb
+    results, sent = [], []
+    for each_model in (model, expected):
+        with gathered_bytes() as sizes:
+            results.append(train(each_model))
+        sent.append(sizes)
+    assert sent[0] == sent[1]
+    assert_all_same_bits(*results)
