@@ -120,8 +120,8 @@ def test_the_balancing_loss_is_one_for_an_even_router_and_grows_with_favourites(
     torch.nn.init.eye_(mixture.router.weight)
     favourite, imbalances = torch.zeros(32), []
     favourite[:2] = 50
-    mixture(torch.stack([favourite, favourite.roll(2)])[None], imbalances)
-    mixture(torch.stack([favourite, favourite])[None], imbalances)
+    mixture(torch.stack([favourite, favourite.roll(2)])[None], imbalances.append)
+    mixture(torch.stack([favourite, favourite])[None], imbalances.append)
     assert torch.stack(imbalances).tolist() == pytest.approx([1, 2])
 
 

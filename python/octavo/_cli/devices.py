@@ -57,5 +57,21 @@ def choose_device(command: str, wanted: str | None) -> torch.device:
     return _make_current(index)
 
 
+def choose_rank_device(command: str, wanted: str | None, local_rank: int) -> torch.device:
+    """Under torchrun. Each process takes the GPU of its number, or else all take the CPU."""
+    if wanted not in (None, "cpu", "cuda"):
+        fail(command, f"--device is '{wanted}', but under torchrun it must be cpu or cuda")
+    if wanted is None and (obstacle := _gpu_obstacle(0)):
+        note(f"Using the CPU, because {obstacle}.")
+        return torch.device("cpu")
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if obstacle := _gpu_obstacle(local_rank):
+        fail(
+            command, f"a process needs cuda:{local_rank}, but {obstacle}; --device cpu emulates FP8"
+        )
+    return _make_current(local_rank)
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

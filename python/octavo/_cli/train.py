@@ -1,5 +1,6 @@
 """`octavo train`."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -10,13 +11,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 import octavo
 from octavo._checks import one_of
-from octavo._cli.devices import choose_device, device_name
+from octavo._cli.devices import choose_device, choose_rank_device, device_name
 from octavo._cli.recipe import RecipeOption, check_recipe_option
 from octavo._cli.terminal import console, fail, note, print_json
 from octavo._convert.plans import experts_recipe
+from octavo._launch import launch
 from octavo._plain_experts import MOST_GROUPS_ON_GPU
 from octavo._sparse_mlp import RECIPE as MLP_RECIPE
-from octavo._train import memory, run
+from octavo._train import memory, run, sharding
 from octavo._train.comparison import Comparison
 from octavo._train.corpus import Corpus
 from octavo._train.error import TrainingError
@@ -59,6 +61,16 @@ def _check_dense_steps(settings: Settings) -> None:
         )
 
 
+def _check_ranks(settings: Settings) -> None:
+    if settings.ranks and settings.graph:
+        raise TrainingError("--graph runs in one process; leave out --graph or torchrun")
+    if settings.ranks and settings.batch < settings.ranks:
+        raise TrainingError(
+            f"--batch is {settings.batch}, but must be at least the {settings.ranks} processes "
+            "that divide it"
+        )
+
+
 def _announce(settings: Settings, text: Text, device: torch.device) -> None:
     files = f"{text.files:,} files in " if text.files > 1 else ""
     note(f"Text:   {len(text.content):,} bytes from {files}{text.source}{text.describe_skipped()}")
@@ -81,6 +93,8 @@ def _announce(settings: Settings, text: Text, device: torch.device) -> None:
     note(f"Steps:  {settings.steps:,} of {settings.batch} x {settings.context} bytes")
     caveat = "; FP8 is emulated, so speeds say nothing of a GPU's" if device.type == "cpu" else ""
     note(f"Device: {device_name(device)}{caveat}")
+    if settings.ranks:
+        note(f"Ranks:  {settings.ranks}, which shard the model with FSDP2 and divide each batch")
 
 
 def _train_with_bar(corpus: Corpus, settings: Settings, precision: run.Precision) -> run.Run:
@@ -92,7 +106,7 @@ def _train_with_bar(corpus: Corpus, settings: Settings, precision: run.Precision
         "{task.description}",
         TimeRemainingColumn(),
         console=errors,
-        disable=not errors.is_interactive,
+        disable=errors.quiet or not errors.is_interactive,
         transient=True,
         # Drawing takes the interpreter from the loop that is being timed.
         refresh_per_second=2,
@@ -124,6 +138,7 @@ def _describe(settings: Settings, text: Text, corpus: Corpus) -> dict[str, objec
             "seed": settings.seed,
             "recipe": None if settings.graph else settings.recipe,
             "graph": settings.graph,
+            "ranks": settings.ranks,
             "parameters": settings.parameters,
             "learning_rate": settings.peak_learning_rate,
             "untimed_steps": run.untimed_steps(settings),
@@ -206,9 +221,13 @@ def train(
         fail("train", "--data is empty, but must name a text file or a folder")
     sizes = {"steps": steps, "width": width, "layers": layers, "batch": batch, "context": context}
     given = {name: size for name, size in sizes.items() if size is not None}
+    job = launch()
     try:
         text = read_text(None if data is None else Path(data))
-        place = choose_device("train", device)
+        if job is None:
+            place = choose_device("train", device)
+        else:
+            place = choose_rank_device("train", device, job.local_rank)
         settings = replace(
             DEFAULTS[place.type],
             experts=experts,
@@ -217,17 +236,20 @@ def train(
             seed=seed,
             recipe=recipe,
             graph=graph,
+            ranks=None if job is None else job.ranks,
             **given,
         )
         _check_dense_steps(settings)
+        _check_ranks(settings)
         with memory.explaining_exhaustion(place):
             corpus = Corpus(text, settings, place)
-            memory.check_fits(settings, place)
+            memory.check_fits(settings, place, 1 if job is None else job.local_ranks)
             _announce(settings, text, place)
-            comparison = Comparison(
-                bf16=_train_with_bar(corpus, settings, "bf16"),
-                fp8=_train_with_bar(corpus, settings, "FP8"),
-            )
+            with nullcontext() if job is None else sharding.joined(place):
+                comparison = Comparison(
+                    bf16=_train_with_bar(corpus, settings, "bf16"),
+                    fp8=_train_with_bar(corpus, settings, "FP8"),
+                )
     except TrainingError as error:
         fail("train", str(error))
     if json:

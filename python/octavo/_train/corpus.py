@@ -52,4 +52,4 @@ class Corpus:
             yield self.training[starts + offsets].long()
 
     def validation_batches(self) -> Iterator[Tensor]:
-        return (windows.long() for windows in self.validation.split(self._settings.batch))
+        return (windows.long() for windows in self.validation.split(self._settings.rank_batch))

@@ -21,7 +21,7 @@ _LIBRARY_BYTES = 2**28
 
 
 def needed_bytes(settings: Settings) -> int:
-    """An estimate of the bf16 run's peak, which FP8's stays under."""
+    """An estimate of the bf16 run's peak, which FP8's stays under. It is that of one rank."""
     width, attention, hidden = settings.width, settings.attention_width, settings.hidden_width
     # For a token in a layer: two norms' float32 inputs and bf16 outputs, and four bf16 tensors
     # each for attention and a gated MLP, or two for another.
@@ -39,9 +39,16 @@ def needed_bytes(settings: Settings) -> int:
         passing += 2 * routing
         weight_gradient = 4 * settings.experts * width * settings.expert_width
     # A parameter has two moments. Its bf16 copy and the activations give way to its gradient.
-    after_forward = 14 * settings.parameters + settings.step_tokens * saved
-    after_backward = 16 * settings.parameters + weight_gradient
-    tensors = max(after_forward, after_backward) + settings.step_tokens * passing
+    parameters = settings.parameters // (settings.ranks or 1)
+    tokens = settings.rank_batch * settings.context
+    after_forward = 14 * parameters + tokens * saved
+    after_backward = 16 * parameters + weight_gradient
+    tensors = max(after_forward, after_backward) + tokens * passing
+    if settings.ranks:
+        # Two layers in bf16 with the buffers that gather them, and one's gradients in both dtypes.
+        # Before that, each rank builds the whole model.
+        tensors += 14 * settings.parameters // settings.layers
+        tensors = max(tensors, 4 * (settings.parameters + parameters))
     fragmentation = tensors // 8
     return tensors + fragmentation + settings.layers * _LAYER_OBJECT_BYTES + _LIBRARY_BYTES
 
@@ -82,8 +89,8 @@ def _free_gpu_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def check_fits(settings: Settings, device: torch.device) -> None:
-    needed = needed_bytes(settings)
+def check_fits(settings: Settings, device: torch.device, local_ranks: int = 1) -> None:
+    needed = needed_bytes(settings) * (1 if device.type == "cuda" else local_ranks)
     free = _free_gpu_bytes(device) if device.type == "cuda" else free_host_bytes()
     if needed > free:
         raise TrainingError(

@@ -4,6 +4,7 @@ Its classes and their children are named as in transformers, which is how `conve
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from octavo._plain_experts import GatedExperts
 from octavo._plain_sparsity import SquaredReluMLP
 from octavo._train.rotary import rotate, rotation_table
 from octavo._train.settings import VOCABULARY, Settings
+
+OnImbalance = Callable[[Tensor], None] | None
+"""Is given a layer's balancing loss. FSDP would hand the layer a copy of a list."""
 
 
 class _RMSNorm(nn.RMSNorm):
@@ -69,14 +73,14 @@ class _Mixture(nn.Module):
         self.router = nn.Linear(settings.width, experts, bias=False)
         self.experts = GatedExperts(experts, settings.width, settings.expert_width)
 
-    def forward(self, x: Tensor, imbalances: list[Tensor] | None) -> Tensor:
+    def forward(self, x: Tensor, on_imbalance: OnImbalance) -> Tensor:
         tokens = x.flatten(0, 1)
         probabilities = self.router(tokens).softmax(1, dtype=torch.float32)
         scores, choices = probabilities.topk(self.top_k)
-        if imbalances is not None:
+        if on_imbalance is not None:
             # Switch Transformer's measure, which is 1 where all experts are chosen alike.
             shares = torch.zeros_like(probabilities).scatter_(1, choices, 1 / self.top_k).mean(0)
-            imbalances.append(len(shares) * (shares * probabilities.mean(0)).sum())
+            on_imbalance(len(shares) * (shares * probabilities.mean(0)).sum())
         y: Tensor = self.experts(tokens, choices, scores / scores.sum(1, keepdim=True))
         return y.view(x.shape)
 
@@ -97,10 +101,11 @@ class _DecoderLayer(nn.Module):
         self.post_attention_layernorm = _RMSNorm(settings.width)
         self.mlp = _build_mlp(settings)
 
-    def forward(self, x: Tensor, rotations: Tensor, imbalances: list[Tensor] | None) -> Tensor:
+    def forward(self, x: Tensor, rotations: Tensor, on_imbalance: OnImbalance) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotations)
         mlp, normalized = self.mlp, self.post_attention_layernorm(x)
-        y: Tensor = x + (mlp(normalized, imbalances) if type(mlp) is _Mixture else mlp(normalized))
+        arguments = (on_imbalance,) if type(mlp) is _Mixture else ()
+        y: Tensor = x + mlp(normalized, *arguments)
         return y
 
 
@@ -133,10 +138,10 @@ class LanguageModel(nn.Module):
                 std = branch_std if "o_proj" in name or "down_proj" in name else settings.weight_std
                 nn.init.normal_(weight, std=std, generator=generator)
 
-    def forward(self, tokens: Tensor, imbalances: list[Tensor] | None = None) -> Tensor:
-        """Each layer of experts adds its balancing loss to `imbalances`."""
+    def forward(self, tokens: Tensor, on_imbalance: OnImbalance = None) -> Tensor:
+        """Each layer of experts gives its balancing loss to `on_imbalance`."""
         x = self.embedding(tokens)
         for layer in self.layers:
-            x = layer(x, self.rotations, imbalances)
+            x = layer(x, self.rotations, on_imbalance)
         logits: Tensor = self.lm_head(self.norm(x))
         return logits

@@ -14,10 +14,11 @@ from torch.nn import functional
 
 import octavo
 from octavo._delayed_linear import use_delayed_linears
-from octavo._train import pruning, rewriting
+from octavo._gathered import RECIPE as GATHERED_RECIPE
+from octavo._train import pruning, rewriting, sharding
 from octavo._train.corpus import Corpus
 from octavo._train.error import TrainingError
-from octavo._train.model import LanguageModel
+from octavo._train.model import LanguageModel, OnImbalance
 from octavo._train.settings import Settings
 
 Precision = Literal["bf16", "FP8"]
@@ -60,6 +61,12 @@ def build_model(settings: Settings, precision: Precision, device: torch.device) 
     return octavo.convert(model, settings.recipe, force=True)
 
 
+def _shard(model: LanguageModel, settings: Settings, precision: Precision) -> None:
+    if precision == "FP8" and settings.recipe == GATHERED_RECIPE:
+        octavo.distributed.enable_fp8_all_gather(model)
+    sharding.shard(model, model.rotations.device)
+
+
 def _build_optimizer(model: LanguageModel) -> torch.optim.Optimizer:
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
@@ -68,19 +75,26 @@ def _build_optimizer(model: LanguageModel) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
 
-def _loss(model: LanguageModel, windows: Tensor, imbalances: list[Tensor] | None = None) -> Tensor:
+def _loss(model: LanguageModel, windows: Tensor, on_imbalance: OnImbalance = None) -> Tensor:
     with torch.autocast(windows.device.type, torch.bfloat16):
-        logits = model(windows[:, :-1], imbalances)
+        logits = model(windows[:, :-1], on_imbalance)
     return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
 def _take_step(
-    model: LanguageModel, optimizer: torch.optim.Optimizer, windows: Tensor, learning_rate: float
+    model: LanguageModel,
+    optimizer: torch.optim.Optimizer,
+    windows: Tensor,
+    learning_rate: float,
+    weight: float = 1.0,
 ) -> Tensor:
-    """Returns the cross-entropy alone."""
+    """Returns the cross-entropy alone, times `weight`."""
     imbalances: list[Tensor] = []
-    loss = _loss(model, windows, imbalances)
-    (loss + _BALANCING_WEIGHT * torch.stack(imbalances).mean() if imbalances else loss).backward()
+    loss = _loss(model, windows, imbalances.append)
+    if weight != 1:
+        loss = loss * weight
+    balancing = weight * _BALANCING_WEIGHT
+    (loss + balancing * torch.stack(imbalances).mean() if imbalances else loss).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), _MOST_GRADIENT_NORM, foreach=True)
     for group in optimizer.param_groups:
         group["lr"] = learning_rate
@@ -112,10 +126,12 @@ def _fit(
     for step, windows in enumerate(corpus.training_batches(), start=1):
         if step - 1 == settings.dense_steps:
             pruning.start_pruning(model)
-        unread.append(_take_step(model, optimizer, windows, settings.learning_rate(step)))
+        own, weight = sharding.own_part(windows) if settings.ranks else (windows, 1.0)
+        unread.append(_take_step(model, optimizer, own, settings.learning_rate(step), weight))
         # A read waits for all the work so far, so the clock starts and stops just after one.
         if step % between_reads == 0 or step in (untimed, settings.steps):
-            for loss in torch.stack(unread).tolist():
+            recent = torch.stack(unread)
+            for loss in (sharding.mean_over_ranks(recent) if settings.ranks else recent).tolist():
                 losses.append(_finite(loss, f"{precision} loss at step {len(losses) + 1}"))
             unread.clear()
             on_progress(step, losses[-1])
@@ -127,8 +143,14 @@ def _fit(
 
 @torch.no_grad()
 def _validation_loss(model: LanguageModel, corpus: Corpus) -> float:
+    """Every rank takes all of it, so that all call the model equally often."""
     sums = [_loss(model, windows) * len(windows) for windows in corpus.validation_batches()]
     return torch.stack(sums).sum().item() / len(corpus.validation)
+
+
+def _peak_memory_bytes(settings: Settings, device: torch.device) -> int:
+    peak = torch.cuda.max_memory_allocated(device)
+    return sharding.largest_over_ranks(peak, device) if settings.ranks else peak
 
 
 def train(corpus: Corpus, settings: Settings, precision: Precision, on_progress: OnProgress) -> Run:
@@ -138,8 +160,11 @@ def train(corpus: Corpus, settings: Settings, precision: Precision, on_progress:
     gc.collect()
     if on_gpu:
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
     model = build_model(settings, precision, device)
+    if settings.ranks:
+        _shard(model, settings, precision)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
     products = None
     if settings.graph:
         products = rewriting.count_products(model, settings) if precision == "FP8" else None
@@ -152,7 +177,7 @@ def train(corpus: Corpus, settings: Settings, precision: Precision, on_progress:
     return Run(
         validation_loss=_finite(validation_loss, f"{precision} validation loss"),
         tokens_per_second=tokens_per_second,
-        peak_memory_bytes=torch.cuda.max_memory_allocated(device) if on_gpu else None,
+        peak_memory_bytes=_peak_memory_bytes(settings, device) if on_gpu else None,
         training_losses=losses,
         dropped_share=pruning.dropped_share(totals),
         products=products,

@@ -33,6 +33,8 @@ class Settings:
     recipe: str = "rowwise"
     graph: bool = False
     """Both runs are compiled, and FP8 is delayed scaling that the rewriter finds, not a recipe."""
+    ranks: int | None = None
+    """Under torchrun, the processes among which FSDP2 shards the model, and that divide a batch."""
 
     @property
     def head_width(self) -> int:
@@ -79,6 +81,11 @@ class Settings:
     @property
     def step_tokens(self) -> int:
         return self.batch * self.context
+
+    @property
+    def rank_batch(self) -> int:
+        """The most sequences that one process takes in a step."""
+        return -(-self.batch // (self.ranks or 1))
 
     @property
     def weight_std(self) -> float:
