@@ -1,5 +1,8 @@
 """FP8 training and inference on NVIDIA Hopper GPUs."""
 
+from octavo import _torch_version  # noqa: F401
+
+# isort: split
 from octavo import codec, distributed, graph, nn, sparse
 from octavo._advise import advise
 from octavo._checkpoint.load import load

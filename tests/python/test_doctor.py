@@ -14,7 +14,6 @@ import octavo
 from octavo import _core
 from octavo._cli import app
 from octavo._doctor import examination
-from octavo._doctor.problems import OLDEST_TORCH, dotted
 from octavo._doctor.product import MOST_ERROR, check_product
 
 H100, A100, B200 = ("NVIDIA H100", 9, 0), ("NVIDIA A100", 8, 0), ("NVIDIA B200", 10, 0)
@@ -153,23 +152,6 @@ def test_a_cpu_only_build(nvidia, monkeypatch):
 def test_pytorch_without_cuda(nvidia, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     assert_one_problem("PyTorch has no CUDA", "pip install")
-
-
-@pytest.mark.parametrize("version", ["2.9.1+cu128", "2.10.0", "1.13.1"])
-def test_an_old_pytorch(nvidia, monkeypatch, version):
-    monkeypatch.setattr(torch, "__version__", version)
-    assert_one_problem(f"PyTorch is {version}", "'torch>=2.11'", products=())
-
-
-@pytest.mark.parametrize("version", ["2.11.0a0+git1234567", "3.0.0"])
-def test_a_pytorch_that_is_new_enough(nvidia, monkeypatch, version):
-    monkeypatch.setattr(torch, "__version__", version)
-    assert doctor().exit_code == 0
-
-
-def test_the_oldest_pytorch_is_the_packages():
-    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    assert f'"torch>={dotted(OLDEST_TORCH)}"' in project
 
 
 def exhausted(result):

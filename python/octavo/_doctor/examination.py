@@ -17,7 +17,6 @@ from octavo._doctor.problems import (
     hardware_problems,
     product_problem,
     software_problems,
-    torch_is_too_old,
 )
 from octavo._doctor.product import ProductCheck, check_product
 
@@ -73,8 +72,8 @@ def _driver_facts(driver: Driver | None) -> Iterator[tuple[str, str]]:
 def examine() -> Examination:
     driver = find_driver()
     problems = [*software_problems(), *hardware_problems(driver)]
+    devices = ["cpu"]
     # A product that must fail would only repeat a problem in worse words.
-    devices = [] if torch_is_too_old() else ["cpu"]
     if driver is not None and not problems:
         devices += [f"cuda:{i}" for i, gpu in enumerate(driver.gpus) if gpu.capability == HOPPER]
     products = [check_product(device) for device in devices]

@@ -1,4 +1,7 @@
-"""What can keep Octavo from a GPU, each with its remedy."""
+"""What can keep Octavo from a GPU, each with its remedy.
+
+A PyTorch that is too old never gets here: `_torch_version` ends the command.
+"""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +14,6 @@ from octavo._doctor.driver import Driver
 from octavo._doctor.product import MOST_ERROR, ProductCheck
 
 HOPPER = (9, 0)
-OLDEST_TORCH = (2, 11)
 _OLDEST_CUDA = (13, 0)
 _OLDEST_DRIVER = 580
 
@@ -33,18 +35,7 @@ def dotted(version: tuple[int, int]) -> str:
     return "{}.{}".format(*version)
 
 
-def torch_is_too_old() -> bool:
-    # By its first two numbers, so that a prerelease counts as its release.
-    return tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH
-
-
 def software_problems() -> Iterator[Problem]:
-    oldest = dotted(OLDEST_TORCH)
-    if torch_is_too_old():
-        yield Problem(
-            f"PyTorch is {torch.__version__}, but Octavo needs {oldest} or later.",
-            f"Run: pip install --upgrade 'torch>={oldest}'",
-        )
     if torch.version.cuda is None:
         yield Problem(
             "This build of PyTorch has no CUDA.",
