@@ -27,6 +27,14 @@ def read_peak(history: Tensor, token: Tensor, is_grad_enabled: bool) -> Tensor:
     return peak
 
 
+# PyTorch 2.16 takes a checkpoint within another for one, which defeats DelayedScaling's way to
+# have a compiler save the peak. But it never repeats an operator that has an effect.
+if not torch.__version__.startswith("2.11."):
+    torch.library._register_effectful_op(
+        "octavo::amax_history_peak", torch._library.effects.EffectType.ORDERED
+    )
+
+
 @operator(
     "amax_history_record(Tensor(a!) history, Tensor token, Tensor amax, bool of_gradient) -> ()",
     lambda *_: None,
