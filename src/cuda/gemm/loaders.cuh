@@ -8,14 +8,21 @@ namespace octavo::cuda::gemm {
 
 inline constexpr std::uint16_t kBothBlocks = 0b11;
 
+__device__ inline void load_operand(bool is_read_once, void* to, const CUtensorMap& map,
+                                    ptx::BoxOrigin at, ptx::Barrier& landed) {
+  if (is_read_once) {
+    ptx::stream_box(to, map, at, landed);
+  } else {
+    ptx::load_box(to, map, at, landed);
+  }
+}
+
 /// The blocks of a cluster need the same b, so each fetches its share for both.
 template <typename Config>
 __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>& shared) {
   const bool shares_b = parameters.job.plan.cluster_size > 1;
   const int first_b_row = static_cast<int>(ptx::rank_in_cluster()) * (Config::kTileColumns / 2);
   typename decltype(shared.stage_ring)::Position at;
-  const auto a_stay = ptx::stay_in_cache(parameters.reads_a_once);
-  const auto b_stay = ptx::stay_in_cache(parameters.reads_b_once);
   bool is_first = true;
 
   for_each_tile(shared, [&](const Tile& tile) {
@@ -29,15 +36,15 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
       const int b_rows =
           Config::kTileColumns == kFewColumns ? parameters.b_rows : Config::kTileColumns;
       full.arrive_expecting((parameters.a_box_rows + b_rows) * kGemmStepLength);
-      ptx::load_box(shared.a[at.slot], parameters.a_map, {k, tile.a_row, tile.a_batch}, full,
-                    a_stay);
+      load_operand(parameters.reads_a_once, shared.a[at.slot], parameters.a_map,
+                   {k, tile.a_row, tile.a_batch}, full);
       if (shares_b) {
         ptx::multicast_box(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
                            {k, tile.column + first_b_row, tile.b_batch}, full,
                            std::uint16_t{kBothBlocks});
       } else {
-        ptx::load_box(shared.b[at.slot], parameters.b_map, {k, tile.column, tile.b_batch}, full,
-                      b_stay);
+        load_operand(parameters.reads_b_once, shared.b[at.slot], parameters.b_map,
+                     {k, tile.column, tile.b_batch}, full);
       }
     }
   });

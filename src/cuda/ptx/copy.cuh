@@ -30,26 +30,15 @@ __device__ inline void load_box(void* to, const CUtensorMap& map, BoxOrigin at, 
                                     coordinates, landed.handle());
 }
 
-/// How long what a load brings stays in the L2 cache.
-enum class CacheStay : std::uint64_t {};
-
-__device__ inline CacheStay stay_in_cache(bool is_brief) {
+/// The same for what is read only once, and so is the first to leave the L2 cache.
+__device__ inline void stream_box(void* to, const CUtensorMap& map, BoxOrigin at, Barrier& landed) {
   std::uint64_t policy = 0;
-  if (is_brief) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return CacheStay{policy};
-}
-
-__device__ inline void load_box(void* to, const CUtensorMap& map, BoxOrigin at, Barrier& landed,
-                                CacheStay stay) {
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(landed.handle())),
-      "l"(static_cast<std::uint64_t>(stay))
+      "l"(policy)
       : "memory");
 }
 
