@@ -10,10 +10,9 @@ from torch import fx
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.decomposition import select_decomp_table
 
 from octavo import _core
-from octavo.graph._decomposing import HELD_BACK, decompose_held_back
+from octavo.graph._decomposing import EarlyDecompositions, decompose_held_back
 from octavo.graph._report import Report, complaint
 from octavo.graph._rewriter import rewrite_products
 from octavo.graph._steering import steer_casts
@@ -79,14 +78,12 @@ class _Backend:
                     "is such a pass; turn it on"
                 )
             rewriter = _RewriterPass(strict, config.joint_custom_pre_pass)
-            table = select_decomp_table()
+            table = EarlyDecompositions()
         return compile_fx(
             module,
             example_inputs,
             config_patches={**settings, "joint_custom_pre_pass": rewriter},
-            decompositions={
-                target: rule for target, rule in table.items() if target not in HELD_BACK
-            },
+            decompositions=table,
         )
 
     def reset(self) -> None:

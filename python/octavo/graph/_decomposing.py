@@ -22,6 +22,16 @@ HELD_BACK = frozenset(
 )
 
 
+class EarlyDecompositions(dict[Any, Any]):
+    """All the others. Newer PyTorch pickles the table for its cache, which its keys don't allow."""
+
+    def __init__(self) -> None:
+        super().__init__(item for item in select_decomp_table().items() if item[0] not in HELD_BACK)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EarlyDecompositions, ()
+
+
 def _pieces(node: fx.Node, table: dict[Any, Any], fake_mode: Any) -> fx.Graph:
     """A graph whose inputs are those of `node`."""
     inputs = node.all_input_nodes
