@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from files import ROOT, read_json, write_whole
 from octavo import _core
 from octavo._bench.mixtures import FAMILIES, Sizes
 from octavo._bench.suites.grid import FORCED, TAKEN
+from svg import picture, text
 
 PAGES = (ROOT / "docs/will-my-model-gain.md", ROOT / "README.md")
 HEAT_MAP = ROOT / "docs/gain.svg"
@@ -87,8 +87,8 @@ def _basis() -> str:
 
 def with_table(page: str) -> str:
     """The page, with today's tables in the place of any that have their heads."""
-    for head, text in (TABLE_HEAD, table()), (EXPERTS_TABLE_HEAD, experts_table()):
-        page = re.sub(rf"{re.escape(head)}\n(\|.*\n)*", text, page)
+    for head, rows in (TABLE_HEAD, table()), (EXPERTS_TABLE_HEAD, experts_table()):
+        page = re.sub(rf"{re.escape(head)}\n(\|.*\n)*", rows, page)
     return re.sub(f"{_BASIS}.*", _basis(), page)
 
 
@@ -129,10 +129,6 @@ def _colour(speedup: float) -> str:
     return "#" + "".join(f"{round(channel):02x}" for channel in channels)
 
 
-def _text(x: float, y: float, text: object) -> str:
-    return f'<text x="{x:g}" y="{y:g}">{escape(str(text))}</text>'
-
-
 def heat_map(grid: Grid) -> str:
     widths = sorted({width for width, _ in grid.cells}, reverse=True)
     counts = sorted({tokens for _, tokens in grid.cells})
@@ -141,15 +137,12 @@ def heat_map(grid: Grid) -> str:
     right = _LEFT + max(len(counts), 8) * _CELL_WIDTH + 8
     bottom = _TOP + len(widths) * _CELL_HEIGHT
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right}" height="{bottom + _BOTTOM}" '
-        'font-family="sans-serif" font-size="13" text-anchor="middle">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        _text(right / 2, 20, f"Speed of a square rowwise layer beside bf16, on {grid.card}"),
-        _text(right / 2, 38, "convert takes the framed ones"),
-        _text(_LEFT / 2, _TOP - 4, "width"),
-        _text((xs[counts[0]] + xs[counts[-1]]) / 2, bottom + 40, "tokens"),
-        *(_text(x, bottom + 18, tokens) for tokens, x in xs.items()),
-        *(_text(_LEFT / 2, y + 5, width) for width, y in ys.items()),
+        text(right / 2, 20, f"Speed of a square rowwise layer beside bf16, on {grid.card}"),
+        text(right / 2, 38, "convert takes the framed ones"),
+        text(_LEFT / 2, _TOP - 4, "width"),
+        text((xs[counts[0]] + xs[counts[-1]]) / 2, bottom + 40, "tokens"),
+        *(text(x, bottom + 18, tokens) for tokens, x in xs.items()),
+        *(text(_LEFT / 2, y + 5, width) for width, y in ys.items()),
     ]
     for (width, tokens), cell in sorted(grid.cells.items()):
         x, y = xs[tokens], ys[width]
@@ -157,9 +150,9 @@ def heat_map(grid: Grid) -> str:
         parts.append(
             f'<rect x="{x - _CELL_WIDTH / 2 + 2:g}" y="{y - _CELL_HEIGHT / 2 + 2:g}" '
             f'width="{_CELL_WIDTH - 4}" height="{_CELL_HEIGHT - 4}" '
-            f'fill="{_colour(cell.speedup)}"{frame}/>{_text(x, y + 5, f"{cell.speedup:.2f}")}'
+            f'fill="{_colour(cell.speedup)}"{frame}/>{text(x, y + 5, f"{cell.speedup:.2f}")}'
         )
-    return "\n".join([*parts, "</svg>\n"])
+    return picture(right, bottom + _BOTTOM, parts)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
