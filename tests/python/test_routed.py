@@ -7,6 +7,7 @@ from expert_passes import assert_zero, placed
 from octavo._experts import routed
 from passes import assert_same_results
 from samples import each
+from views import VIEWS
 
 EXPERTS = 5
 
@@ -66,3 +67,18 @@ def test_it_repeats_its_bits(device):
     first = both_passes(by_routing, tensors)
     for _ in range(10):
         assert_same_results(both_passes(by_routing, tensors), first)
+
+
+@each("view", VIEWS)
+@each("per_token", [1, 9])
+def test_views_give_the_same_bits(device, per_token, view):
+    tensors = placed(choices(70, per_token), device)
+    gradient = torch.randn(70, 7, device=device)
+
+    def results(place):
+        leaves = {name: place(tensors[name].detach()).requires_grad_() for name in ("x", "weights")}
+        (y,) = by_routing(leaves | {"indices": place(tensors["indices"])})
+        gradients = torch.autograd.grad(y, list(leaves.values()), place(gradient))
+        return {"y": y} | dict(zip(leaves, gradients, strict=True))
+
+    assert_same_results(results(view), results(torch.clone))

@@ -80,4 +80,8 @@ def routed(
     routing = choice_of_row, row_of_choice, is_absent
     rows = experts(_RowsOfTokens.apply(x, *routing), offsets)  # type: ignore[no-untyped-call]
     outputs: Tensor = _ChoicesOfRows.apply(rows, *routing)  # type: ignore[no-untyped-call]
-    return (outputs * weights.masked_fill(is_absent, 0).unsqueeze(2)).sum(1).to(rows.dtype)
+    # PyTorch adds in an order that follows the strides. So the weights are made row-major, and the
+    # way back through `flatten` does that to the gradient.
+    factors = weights.masked_fill(is_absent, 0).contiguous().unsqueeze(2)
+    y = (outputs * factors).sum(1).to(rows.dtype)
+    return y.flatten().view(y.shape)
