@@ -71,12 +71,7 @@ def rounding_error(value, dtype):
     return value.abs().clamp(min=info.smallest_normal) * (info.eps / 2)
 
 
-def assert_product(actual, a, b, bias=None, name="the product"):
-    """Holds `actual` to `a @ b + bias`, given in float64, element by element and norm-wise.
-
-    The first bound is a worst case, and catches a stray element. The second is the one that Octavo
-    promises, and catches a small error that is everywhere.
-    """
+def _exact_and_bound(actual, a, b, bias):
     exact, magnitudes = a @ b, a.abs() @ b.abs()
     if bias is not None:
         bias = bias.detach().to(exact)
@@ -86,13 +81,32 @@ def assert_product(actual, a, b, bias=None, name="the product"):
     # One for each step's addition to the total, and a few for the scales and the bias.
     roundings = math.ceil(a.shape[-1] / _STEP_LENGTH) + 6
     sum_error = magnitudes * (step_error + roundings * _FLOAT32_ROUNDING)
-    bound = sum_error + rounding_error(exact.abs() + sum_error, actual.dtype)
+    return exact, sum_error + rounding_error(exact.abs() + sum_error, actual.dtype)
+
+
+def assert_product(actual, a, b, bias=None, name="the product"):
+    """Holds `actual` to `a @ b + bias`, given in float64, element by element and norm-wise.
+
+    The first bound is a worst case, and catches a stray element. The second is the one that Octavo
+    promises, and catches a small error that is everywhere.
+    """
+    exact, bound = _exact_and_bound(actual, a, b, bias)
     assert_within(actual, exact, bound, name)
 
     if exact.numel() >= _LEAST_SUMS_FOR_NORM:
         error = (actual.detach().to(exact) - exact).norm()
         allowed = _NORM_WISE_ERROR * exact.norm() + rounding_error(exact, actual.dtype).norm()
         assert error <= allowed, f"{name} is off by {error / exact.norm():.2e} of its norm"
+
+
+def assert_any_product(actual, a, b, bias=None, name="the product"):
+    """The worst-case bound, which holds for any operands, with the rules for what isn't finite."""
+    exact, bound = _exact_and_bound(actual, a, b, bias)
+    largest = torch.finfo(actual.dtype).max
+    actual = _beside(actual, exact, name).double()
+    overflows = actual.isinf() & (exact * actual.sign() + bound > largest)
+    is_right = ((actual - exact).abs() <= bound) | overflows
+    _assert_all(is_right.where(exact.isfinite(), ~actual.isfinite()), actual, exact, name)
 
 
 def assert_product_of(actual, a, b, bias=None):

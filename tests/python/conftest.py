@@ -25,6 +25,10 @@ hypothesis.settings.register_profile(
         hypothesis.HealthCheck.too_slow,
     ],
 )
+# For a search beyond the usual examples: pytest --hypothesis-profile thorough
+hypothesis.settings.register_profile(
+    "thorough", hypothesis.settings.get_profile("octavo"), derandomize=False, max_examples=500
+)
 hypothesis.settings.load_profile("octavo")
 
 

@@ -51,7 +51,10 @@ def assert_pruned_as(sparse, expected):
     """Float32 tells all codes apart, so the real values stand for the opaque data."""
     assert sparse.shape == expected.mask.shape
     assert_same_bits(sparse.scale, expected.cast.scale.expand(sparse.scale.shape), "the scale")
-    assert_same_bits(sparse.dequantize(), expected.values.float(), "the values")
+    largest = torch.finfo(torch.float32).max
+    assert_same_bits(
+        sparse.dequantize(), expected.values.clamp(-largest, largest).float(), "the values"
+    )
     metadata = sparse.metadata.cpu()
     nibbles = torch.cat([metadata & 15, metadata >> 4]).unique().tolist()
     assert set(nibbles) <= set(NIBBLES.values()), f"the metadata has the nibbles {nibbles}"

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 EPSILON = 1e-20
 MOST_ROWS_WITHOUT_FLOOR = 20
+NAN_MULTIPLIER = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
 NAN_CODE = 0x7F
 SIGN = 0x80
 
@@ -58,7 +59,7 @@ def _pack(x, tags, backward, floor):
     multiplier = torch.full_like(amax, largest) / (EPSILON + amax)
     codes = _nearest_codes((x * multiplier).clamp(-largest, largest), backward)
     finite = amax.isfinite()
-    trailer = multiplier.where(finite, torch.nan), tags.int().expand_as(amax)
+    trailer = multiplier.where(finite, NAN_MULTIPLIER), tags.int().expand_as(amax)
     return [codes.where(finite, NAN_CODE), *(_reinterpret(word, torch.uint8) for word in trailer)]
 
 

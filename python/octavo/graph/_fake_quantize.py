@@ -75,7 +75,8 @@ def fake_quantize(
     """Rounds `x` to FP8 codes times `scale`, and returns those values in its own dtype.
 
     Finite values beyond the range saturate, and an infinity becomes NaN. The gradient passes as it
-    is, even where a value saturates, and `scale` gets none.
+    is, even where a value saturates, and `scale` gets none. Unlike in `dequantize`, a code times
+    `scale` that is beyond the dtype of `x` becomes an infinity.
 
     Args:
         x: Any tensor in float32, float16 or bfloat16.
