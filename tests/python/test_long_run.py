@@ -78,7 +78,8 @@ def test_memory_stays_level_and_a_second_run_repeats_the_first(device):
 
     # CUDA loads a kernel at its first use, and the choice of kernel changes with whole tiles.
     usual_counts = [1, 2, 7, 16, 17, 33, *range(63, most_tokens, 64), most_tokens]
-    _, warmed_up = train(layers, data, itertools.product(layers, usual_counts))
+    warm_up = [*itertools.product(layers, usual_counts), *schedule[: steps // 10]]
+    _, warmed_up = train(layers, data, warm_up)
     memory_in_use(device)
 
     before = memory_in_use(device)
