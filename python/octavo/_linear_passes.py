@@ -2,6 +2,7 @@
 
 With `offsets`, they are those of a grouped layer, whose weight and bias have one more dimension.
 With a `frozen_scale`, the weight is FP8 codes, and the two arguments after it say how to cast x.
+A weight of bytes is the packed rows of an FP8 all-gather.
 """
 
 import math

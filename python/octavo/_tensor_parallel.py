@@ -105,7 +105,8 @@ def linear(
     )
     if bias is not None:
         bias = _part(bias, of_bias, of_bias_gradient)
-        if any(each.is_partial() and mesh.get_local_rank(i) > 0 for i, each in enumerate(of_y)):
+        position = zip(of_y, mesh.get_coordinate(), strict=True)
+        if any(placement.is_partial() and index > 0 for placement, index in position):
             # Of ranks whose results are summed, the first adds the bias. All find its gradient.
             bias = bias - bias.detach()
     y = local_linear(

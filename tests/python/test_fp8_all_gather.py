@@ -84,7 +84,7 @@ def test_decoder_layers_send_at_most_0_52_of_the_bytes_of_bf16(ranks, family):
     assert 0.5 < sent[0] / sent[1] <= 0.52
 
 
-@each(("ranks", "device"), [*ON_A_GPU_TOO, (3, "cpu")])
+@each(("ranks", "device"), [*ON_A_GPU_TOO, (3, "cpu"), (5, "cpu")])
 @in_a_group
 def test_short_and_empty_shards_and_rows_of_every_alignment(ranks, device):
     for rows, columns in [(16, 32), (1, 77), (4, 512), (2, 1030), (7, 2048), (130, 4096)]:
@@ -211,17 +211,20 @@ def test_with_gradient_checkpointing_it_stays_fused(reentrant):
     assert_all_same_bits(results, gradients(plain, shared=False))
 
 
+@each("policy", ["none", "bf16"])
 @in_a_group
-def test_evaluation_accumulation_frozen_weights_and_a_partly_gathered_group():
+def test_evaluation_accumulation_frozen_and_tied_weights_and_a_partly_gathered_group(policy):
     model = converted(model_of("mistral", tie_word_embeddings=True))
     first, second = model.model.layers
     first.mlp.up_proj.requires_grad_(False)
-    second.self_attn.k_proj.weight = first.self_attn.k_proj.weight
+    if policy == "none":
+        # Later releases of PyTorch add the two gradients in bf16 for a plain parameter only.
+        second.self_attn.k_proj.weight = first.self_attn.k_proj.weight
     # A second holder that needs the values.
     first.alias = first.self_attn.q_proj.weight
     results = []
     for each_model in (enable_fp8_all_gather(copy.deepcopy(model)), model):
-        fully_shard(each_model, mesh=mesh_of_all(), mp_policy=BF16)
+        fully_shard(each_model, mesh=mesh_of_all(), mp_policy=POLICIES[policy])
         with torch.no_grad():
             logits = each_model(batch(shared=False)).logits
         for seed in range(2):

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import octavo
 from octavo._cli import app, terminal
 from octavo._cli.devices import choose_rank_device
-from octavo._train import memory, run
+from octavo._train import memory, run, sharding
 from octavo._train.corpus import Corpus
 from octavo._train.settings import DEFAULTS, Settings
 from octavo._train.text import read_text
@@ -86,6 +86,14 @@ def test_ranks_that_do_not_divide_the_batch_train_as_one_does(data, ranks, chang
     sharded, alone = train(data, replace(settings, ranks=ranks)), train(data, settings)
     assert_close_losses(sharded.training_losses, alone.training_losses)
     assert_close_losses(sharded.validation_loss, alone.validation_loss)
+
+
+@each("ranks", [3])
+@in_a_group
+def test_uneven_parts_of_a_batch_are_weighted_to_give_its_mean(ranks):
+    part, weight = sharding.own_part(torch.tensor([1.0, 10, 100, 1000]))
+    assert sharding.mean_over_ranks(part.mean() * weight).item() == pytest.approx(1111 / 4)
+    assert sharding.largest_over_ranks(len(part), part.device) == 2
 
 
 @in_a_group

@@ -111,7 +111,7 @@ def _check_ready(model: torch.nn.Module) -> None:
 def enable_fp8_all_gather(model: Model) -> Model:
     """Makes FSDP2 gather the weights of "rowwise" layers in FP8, and returns `model`.
 
-    That takes half the bytes of bf16, and changes no bit of any result. It replaces those
+    That takes half the bytes of bf16, and gives the same products. It replaces those
     parameters, so call it after `convert`, and before `fully_shard` and the optimizer.
 
     A weight whose float values are needed is gathered as before: that of a `Conv1D` or an
