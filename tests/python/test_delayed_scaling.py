@@ -10,6 +10,8 @@ import torch
 from checks import assert_equal, assert_same_bits, pattern
 from delayed import Reference, growing, rounded_by
 from emulation import E4M3, E5M2
+from graphs import assert_same_passes, both_passes
+from octavo._delayed_linear import DelayedLinear
 from octavo.graph import DelayedScaling
 from samples import FLOAT_DTYPES, NOT_FINITE, each
 
@@ -209,3 +211,13 @@ def test_a_captured_call_follows_the_history(gradient):
 def test_a_bad_argument_is_named(call, error, message):
     with pytest.raises(error, match=pattern(f"graph.DelayedScaling: {message}")):
         call()
+
+
+def test_a_layer_compiles_with_every_size_dynamic():
+    torch.compiler.reset()
+    layer = DelayedLinear(torch.nn.Linear(32, 16))
+    twin = copy.deepcopy(layer)
+    compiled = torch.compile(layer, backend="aot_eager", dynamic=True, fullgraph=True)
+    x = torch.randn(48, 32, requires_grad=True)
+    assert_same_passes(both_passes(compiled, [x]), both_passes(twin, [x]))
+    assert_equal(layer.round_input.amax_history, twin.round_input.amax_history)

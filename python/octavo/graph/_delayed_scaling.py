@@ -14,8 +14,6 @@ from octavo.graph._fake_quantize import fake_quantize, fake_quantize_gradient, r
 from octavo.graph._history import read_peak, record
 
 _OPERATION = "graph.DelayedScaling"
-# The least whose inverse is finite.
-_LEAST_SCALE = 2.0**-126
 
 
 def _finite_amax(x: Tensor) -> Tensor:
@@ -27,7 +25,9 @@ def _scale(peak: Tensor, amax: Tensor | None, largest: float) -> Tensor:
     """`amax` stands in for the peak of an empty history. With neither, the scale is 1."""
     if amax is not None:
         peak = torch.where(peak > 0, peak, amax)
-    return (peak / largest).clamp(min=_LEAST_SCALE).masked_fill(peak == 0, 1.0)
+    # The least scale whose inverse is finite. Under `dynamic=True` a named float is a symbol, which
+    # Dynamo fails to pass to a second checkpoint.
+    return (peak / largest).clamp(min=2.0**-126).masked_fill(peak == 0, 1.0)
 
 
 def _scale_and_amax(

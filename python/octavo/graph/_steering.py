@@ -26,8 +26,11 @@ def _computed_codes(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _has_long_rows(x: torch.Tensor) -> bool:
-    return x.dim() >= 2 and all(
-        map(statically_known_true, (x.shape[-1] >= _LEAST_ROW_LENGTH, x.stride(-1) == 1))
+    """Without a guard: a dynamic length counts as long."""
+    return (
+        x.dim() >= 2
+        and statically_known_true(x.stride(-1) == 1)
+        and not statically_known_true(x.shape[-1] < _LEAST_ROW_LENGTH)
     )
 
 
