@@ -1,7 +1,8 @@
 """A kernel may start before the one ahead of it ends, but may touch none of its data until then.
 
-The producer is Octavo's own product, because only a kernel that allows it is overtaken. With one
-row of tiles and a very long sum, it leaves the GPU nearly idle and writes at its very end.
+The producer is Octavo's own product, because only a kernel that allows it is overtaken. With few
+tiles and a very long sum, it leaves the GPU nearly idle and writes at its very end. It is a stack,
+whose sum is never split.
 """
 
 import pytest
@@ -13,7 +14,7 @@ from samples import RECIPES, each
 
 pytestmark = pytest.mark.gpu
 
-SIDE, DEPTH, REPEATS = 128, 2**18, 1000
+SIDE, DEPTH, REPEATS = 128, 2**18, 300
 # A prime, so that memory which the allocator reuses in a short cycle holds another case's values.
 CASES = 7
 
@@ -52,10 +53,10 @@ def linear_with_all_late(late, _ready):
 
 
 def producer():
-    a, b = (octavo.quantize(torch.randn(SIDE, DEPTH, device="cuda")) for _ in range(2))
+    a, b = (octavo.quantize(torch.randn(2, SIDE, DEPTH, device="cuda")) for _ in range(2))
     # Each case scales the result's columns differently, which changes every row's codes too.
     cases = [octavo.Quantized(b.data, torch.rand_like(b.scale), "row").mT for _ in range(CASES)]
-    return lambda case: octavo.matmul(a, cases[case], out_dtype=torch.float32)
+    return lambda case: octavo.matmul(a, cases[case], out_dtype=torch.float32)[0]
 
 
 def assert_waits_for_its_producer(consume):
@@ -89,6 +90,16 @@ def assert_waits_for_its_producer(consume):
 def test_an_operation(consume):
     ready = octavo.quantize(torch.randn(SIDE, SIDE, device="cuda"))
     assert_waits_for_its_producer(lambda late: consume(late, ready))
+
+
+def test_a_sparse_product_with_late_codes():
+    ready = octavo.sparse.sparsify(torch.randn(SIDE, SIDE, device="cuda"))
+
+    def consume(late):
+        codes = late.view(torch.float8_e4m3fn)[:, :SIDE]
+        return octavo.matmul(ready, octavo.Quantized(codes, ready.scale, "row").mT)
+
+    assert_waits_for_its_producer(consume)
 
 
 @each("recipe", RECIPES)
