@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_state_dict,
 )
+from torch.distributed.fsdp._fully_shard._fsdp_init import _move_states_to_device
 
 import octavo
 from checks import assert_same_bits, pattern
@@ -82,6 +83,19 @@ def test_without_fsdp_the_model_runs_as_before(device, fuse):
     model = converted(decoder(attn_implementation="eager"), fuse=fuse)
     results = step(enable_fp8_all_gather(copy.deepcopy(model)).to(device))
     assert_all_same_bits(results.values(), step(model.to(device)).values())
+
+
+@each("target", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_frozen_weight_stays_frozen_when_fsdp_moves_it(target):
+    """`fully_shard` does this to a model that is still on the CPU."""
+    model = enabled_mlp()
+    model[0].requires_grad_(False)
+    weights = [weight for weight in model.parameters() if weight.ndim == 2]
+    trained = [weight.requires_grad for weight in weights]
+    _move_states_to_device(weights, [], torch.device(target))
+    assert {weight.device.type for weight in weights} == {target}
+    assert [weight.requires_grad for weight in weights] == trained
+    assert model[0].requires_grad_().weight.requires_grad
 
 
 def test_the_state_dict_is_plain_and_shares_memory():

@@ -35,6 +35,7 @@ class ShardedWeight(LayerWeight):
     """A float weight, or a rank's rows of one. Every operator computes with the plain tensor."""
 
     plain: Tensor
+    _stays_frozen = False
 
     def __new__(cls, plain: Tensor) -> "ShardedWeight":
         weight = Tensor._make_wrapper_subclass(
@@ -78,6 +79,27 @@ class ShardedWeight(LayerWeight):
         """PyTorch's would change the wrapper's shape and dtype, and leave the old values."""
         self.plain = unwrapped(values).detach()
         Tensor.data.__set__(self, ShardedWeight(self.plain))  # type: ignore[attr-defined]
+
+    def to(self, *arguments: Any, **options: Any) -> Tensor:
+        """FSDP moves a wrapper by `Parameter(weight.to(device))`, which would unfreeze it.
+
+        So a mark follows that one copy through the two calls that `Parameter` makes.
+        """
+        moved: Any = super().to(*arguments, **options)
+        is_frozen = _is_parameter(self) and not self.requires_grad
+        if is_frozen and moved.device != self.device and not torch.is_grad_enabled():
+            moved._stays_frozen = True
+        return moved  # type: ignore[no-any-return]
+
+    def detach(self) -> Tensor:
+        detached: Any = super().detach()
+        if self._stays_frozen:
+            detached._stays_frozen = True
+        return detached  # type: ignore[no-any-return]
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        stays_frozen = vars(self).pop("_stays_frozen", False)
+        return super().requires_grad_(requires_grad and not stays_frozen)
 
     def data_ptr(self) -> int:
         """Accelerate tells parameters apart by it, and a wrapper's own is always 0."""
