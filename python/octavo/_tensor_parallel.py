@@ -22,6 +22,18 @@ class _Placements(NamedTuple):
     bias_gradient: Placement
 
 
+class _Zeroed(torch.autograd.Function):
+    """Zeros with the gradient of a bias. A difference would turn a mask's infinity into NaN."""
+
+    @staticmethod
+    def forward(_: Any, bias: Tensor) -> Tensor:
+        return torch.zeros_like(bias)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 def _sharded_axis(placement: Any, dimensions: int) -> int | None:
     return placement.dim % dimensions if type(placement) is Shard else None
 
@@ -108,7 +120,7 @@ def linear(
         position = zip(of_y, mesh.get_coordinate(), strict=True)
         if any(placement.is_partial() and index > 0 for placement, index in position):
             # Of ranks whose results are summed, the first adds the bias. All find its gradient.
-            bias = bias - bias.detach()
+            bias = _Zeroed.apply(bias)  # type: ignore[no-untyped-call]
     y = local_linear(
         _part(x, of_x, of_x_gradient),
         weight.to_local(grad_placements=of_weight_gradient),

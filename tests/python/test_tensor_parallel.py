@@ -110,6 +110,14 @@ def test_every_placement_is_exact_with_even_short_and_empty_parts(ranks, out_fea
         assert_exact(mesh, out_features, in_features, [[each] for each in placements])
 
 
+@in_a_group
+def test_an_infinite_bias_of_a_row_parallel_layer_stays_infinite():
+    mesh, bias = mesh_of_all(), torch.tensor([-torch.inf, 3])
+    x, weight = (distribute_tensor(torch.ones(2, 4), mesh, [Shard(1)]) for _ in range(2))
+    y = octavo.linear(x, weight, distribute_tensor(bias, mesh))
+    assert y.full_tensor().tolist() == [[-torch.inf, 7]] * 2
+
+
 @each("shape", [(2, 1), (1, 2)])
 @in_a_group
 def test_a_mesh_may_have_several_dimensions(shape):
