@@ -92,6 +92,11 @@ def frozen_casts(
 
 def check_weight(operation: str, name: str, weight: Weight) -> None:
     if isinstance(weight, FrozenWeight):
+        if weight.codes.dtype in FLOAT_DTYPES:
+            raise TypeError(
+                f"octavo.{operation}: the frozen {name} is {weight.codes.dtype}, but must be "
+                f"{FROZEN_DTYPE}; under fully_shard, set no param_dtype, which casts it"
+            )
         check_tensor(operation, f"the frozen {name}", weight.codes, (FROZEN_DTYPE,))
     elif type(weight) is not torch.nn.Parameter and isinstance(weight, LayerWeight):
         check_dtype(operation, name, weight.dtype, FLOAT_DTYPES)

@@ -2,14 +2,17 @@
 
 import copy
 
+import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import octavo
+from checks import pattern
 from decoders import ALL_FUSED, converted, recorded_fusions
 from parallel import (
+    BF16,
     assert_all_same_bits,
     assert_within_fp8_error,
     gradients,
@@ -98,6 +101,15 @@ def test_gradient_checkpointing_changes_no_bit(engine, manner):
     else:
         model.gradient_checkpointing_enable({"use_reentrant": manner == "reentrant"})
     assert_all_same_bits(*(gradients(ENGINES[engine](m), shared=False) for m in (model, usual)))
+
+
+@in_a_group
+def test_a_frozen_layer_is_sharded_as_it_is_but_not_cast():
+    layer, x = octavo.freeze(torch.nn.Linear(32, 5)), torch.randn(4, 32)
+    sharded = fully_shard(copy.deepcopy(layer), mesh=mesh_of_all())
+    assert_all_same_bits([sharded(x)], [layer(x)])
+    with pytest.raises(TypeError, match=pattern("linear: the frozen weight…no param_dtype")):
+        fully_shard(layer, mesh=mesh_of_all(), mp_policy=BF16)(x)
 
 
 @in_a_group
