@@ -17,7 +17,8 @@ def output_of(program, **environment):
         env={**os.environ, "PYTHONPATH": os.pathsep.join(folders), **environment},
         capture_output=True,
         text=True,
-        timeout=120,
+        # Other processes may share the GPU, and each synchronization then waits for its turn.
+        timeout=300,
     )
     assert process.returncode == 0, process.stderr
     return process.stdout.splitlines()

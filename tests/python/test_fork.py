@@ -1,5 +1,6 @@
 """A child process can call Octavo after its parent has, although it inherits no thread."""
 
+import gc
 import multiprocessing
 
 import pytest
@@ -24,6 +25,12 @@ def _two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _no_garbage():
+    """A child that collected an earlier test's CUDA graph or event would abort."""
+    gc.collect()
 
 
 def operations(x):

@@ -43,6 +43,8 @@ def torchrun(ranks, *arguments, **environment):
     # The package need not be installed.
     folders = os.pathsep.join([str(Path(octavo.__file__).parents[1]), *sys.path])
     environment |= {"PYTHONPATH": folders, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # NCCL logs to stdout, where the result is.
+    environment["NCCL_DEBUG"] = "NONE"
     launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)
     process = subprocess.run(
         [*launcher, *address, *map(str, arguments)],
