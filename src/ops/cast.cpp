@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "plan/cast_order.h"
+#include "plan/gemm_job.h"
 #include "plan/layout.h"
 #include "plan/row_cast_plan.h"
 
@@ -47,14 +48,14 @@ void cast_rows(Call& call, const View& x, const CastForm& form, CounterReset res
   run_row_cast(call, &Backend::cast_rows, job, job, plan_row_cast);
 }
 
-/// With few rows, a square tile would be mostly empty, and its latency is all that counts.
+/// With the few tokens of a decoding step, a square tile would be mostly empty, and its latency is
+/// all that counts.
 bool suits_short_rows(const TileCastJob& job) {
-  constexpr int kFewRows = 64;
   const CastForm& form = job.forms[0];
   const auto [batches, rows, columns] = job.x.shape;
   return has_one_output(job) && is_row_major(form.codes) &&
          form.granularity == Granularity::row_tile && !form.fold && batches == 1 &&
-         rows <= kFewRows && columns % kTileLength == 0;
+         rows <= kFewColumns && columns % kTileLength == 0;
 }
 
 /// Each row becomes a matrix, with one of its tiles in each row.

@@ -22,6 +22,11 @@ constexpr int step_length(bool is_sparse) {
 /// The narrowest tile. With operands swapped, it holds all the tokens of a decoding step.
 inline constexpr int kFewColumns = 64;
 
+/// Whether that tile holds all the tokens of such an output, whichever way round it lies.
+constexpr bool has_few_tokens(Shape out) {
+  return out.rows <= kFewColumns || out.columns <= kFewColumns;
+}
+
 /// Keeps the rows of a split product's partial sums aligned.
 inline constexpr int kPartialSumColumns = 4;
 

@@ -64,12 +64,11 @@ double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan, bool
   const double tensor_clocks =
       (is_sparse ? kSparseStepClocksPerColumn : kStepClocksPerColumn) * columns;
   const double pieces = pieces_of_tile(plan.tile_columns);
-  const bool has_few_tokens =
-      plan.tile_columns == kFewColumns && std::min(out.rows, out.columns) <= kFewColumns;
-  const double step = has_few_tokens ? kFewTokensStepClocks
-                                     : std::max({tensor_clocks * kPromotionSlowdown,
-                                                 tensor_clocks / 2 + pieces * kTurnaroundClocks,
-                                                 step_bytes / bytes_per_clock});
+  const bool is_latency = plan.tile_columns == kFewColumns && has_few_tokens(out);
+  const double step = is_latency ? kFewTokensStepClocks
+                                 : std::max({tensor_clocks * kPromotionSlowdown,
+                                             tensor_clocks / 2 + pieces * kTurnaroundClocks,
+                                             step_bytes / bytes_per_clock});
   const std::int64_t steps = ceil_div(ceil_div(k, length), plan.splits);
   const double tile =
       static_cast<double>(steps) * step + kEpilogueClocksPerColumn * columns + kTileOverheadClocks;

@@ -50,10 +50,9 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   parameters.b_rows = clips_b
                           ? static_cast<int>(std::min<std::int64_t>(job.b.shape.rows, kFewColumns))
                           : plan.tile_columns;
-  const bool has_few_tokens = !job.groups && job.out.shape.batches == 1 &&
-                              std::min(job.a.shape.rows, job.b.shape.rows) <= kFewColumns;
-  parameters.reads_a_once = has_few_tokens && job.a.shape.rows > job.b.shape.rows;
-  parameters.reads_b_once = has_few_tokens && !parameters.reads_a_once;
+  const bool streams = !job.groups && job.out.shape.batches == 1 && has_few_tokens(job.out.shape);
+  parameters.reads_a_once = streams && job.a.shape.rows > job.b.shape.rows;
+  parameters.reads_b_once = streams && !parameters.reads_a_once;
   const Finish& finish = parameters.job.finish;
   parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr ||
                          job.row_bias.data != nullptr || finish;
