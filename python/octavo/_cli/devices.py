@@ -7,8 +7,7 @@ import torch
 
 from octavo import _core
 from octavo._cli.terminal import fail, note
-
-_HOPPER = (9, 0)
+from octavo._doctor.driver import HOPPER
 
 
 def _gpu_obstacle(index: int) -> str | None:
@@ -25,7 +24,7 @@ def _gpu_obstacle(index: int) -> str | None:
         return "PyTorch finds no GPU" + (f" ({complaints[0].message})" if complaints else "")
     if index >= count:
         return f"the last GPU is cuda:{count - 1}"
-    if torch.cuda.get_device_capability(index) != _HOPPER:
+    if torch.cuda.get_device_capability(index) != HOPPER:
         return f"the {torch.cuda.get_device_name(index)} is not a Hopper GPU (H100, H200)"
     return None
 

@@ -3,6 +3,8 @@
 import ctypes
 from dataclasses import dataclass
 
+HOPPER = (9, 0)
+
 _NO_DEVICE = 100
 _CAPABILITY_ATTRIBUTES = (75, 76)
 _TEXT_BYTES = 256

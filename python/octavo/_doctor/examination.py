@@ -9,9 +9,8 @@ import torch
 
 import octavo
 from octavo import _core
-from octavo._doctor.driver import Driver, find_driver
+from octavo._doctor.driver import HOPPER, Driver, find_driver
 from octavo._doctor.problems import (
-    HOPPER,
     Problem,
     dotted,
     hardware_problems,

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from octavo import _core
-from octavo._doctor.driver import Driver
+from octavo._doctor.driver import HOPPER, Driver
 from octavo._doctor.product import MOST_ERROR, ProductCheck
 
-HOPPER = (9, 0)
 _OLDEST_CUDA = (13, 0)
 _OLDEST_DRIVER = 580
 
