@@ -14,10 +14,11 @@ from samples import each
 from test_bench import run
 
 
-def test_the_kernel_compiles():
+def test_the_kernels_compile():
     pytest.importorskip("cuda.bindings.nvrtc")
     binary = crowding.compile_for_hopper()
-    assert binary.startswith(b"\x7fELF") and b".text.hold" in binary
+    assert binary.startswith(b"\x7fELF")
+    assert b".text.hold_as_nccl" in binary and b".text.hold_scattered" in binary
 
 
 class TestProof:

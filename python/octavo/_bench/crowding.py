@@ -14,7 +14,8 @@ HELD_MULTIPROCESSORS = 16
 MOST_SECONDS = 10
 ABSENT = -1
 
-# Both arrays are in the host's memory. While a block runs, its place is its multiprocessor.
+# While a block runs, its place is its multiprocessor. The places are in the host's memory, but
+# `released` must not be: polling it there stalls the loads of every other kernel.
 _SOURCE = r"""
 __device__ unsigned long long nanoseconds() {
   unsigned long long now;
@@ -22,7 +23,7 @@ __device__ unsigned long long nanoseconds() {
   return now;
 }
 
-extern "C" __global__ void hold(volatile int* places, volatile int* released, int most_seconds) {
+__device__ void hold(volatile int* places, volatile int* released, int most_seconds) {
   int multiprocessor;
   asm volatile("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
   places[blockIdx.x] = multiprocessor;
@@ -31,6 +32,15 @@ extern "C" __global__ void hold(volatile int* places, volatile int* released, in
   while (*released == 0 && nanoseconds() < deadline) __nanosleep(50000);
   places[blockIdx.x] = -1;
   __threadfence_system();
+}
+
+// On Hopper, NCCL launches its blocks in clusters of four.
+extern "C" __global__ void __cluster_dims__(4) hold_as_nccl(int* places, int* released, int most) {
+  hold(places, released, most);
+}
+
+extern "C" __global__ void hold_scattered(int* places, int* released, int most) {
+  hold(places, released, most);
 }
 """
 
@@ -52,7 +62,8 @@ def compile_for_hopper() -> bytes:
 def holding(launch: Callable[[], None], places: Tensor, released: Tensor) -> Iterator[None]:
     """Raises unless each block that `launch` starts has a place of its own from entry to exit."""
     places.fill_(ABSENT)
-    released.zero_()
+    # As at the exit, so that CUDA has loaded that kernel: loading would wait for the holder.
+    released.fill_(0)
     launch()
     try:
         deadline = time.monotonic() + MOST_SECONDS
@@ -71,18 +82,19 @@ def holding(launch: Callable[[], None], places: Tensor, released: Tensor) -> Ite
 class _Holder:
     """For the current device."""
 
-    def __init__(self) -> None:
+    def __init__(self, scattered: bool) -> None:
         properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         # Every block takes 1 KiB besides its own share, so none fits beside one that has the most.
         self._shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self.stream = torch.cuda.Stream()
         self.places = torch.zeros(HELD_MULTIPROCESSORS, dtype=torch.int32, pin_memory=True)
-        self.released = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self.released = torch.zeros(1, dtype=torch.int32, device="cuda")
         module: Any = torch.cuda._utils._cuda_load_module(compile_for_hopper())
-        self._kernel = module.hold
+        self._kernel = module.hold_scattered if scattered else module.hold_as_nccl
         self._kernel.set_shared_memory_config(self._shared_bytes)
 
     def launch(self) -> None:
+        self.stream.wait_stream(torch.cuda.current_stream())
         self._kernel(
             grid=(HELD_MULTIPROCESSORS, 1, 1),
             args=[self.places, self.released, MOST_SECONDS],
@@ -92,18 +104,18 @@ class _Holder:
 
 
 @functools.cache
-def _holder(device_index: int) -> _Holder:
+def _holder(device_index: int, scattered: bool) -> _Holder:
     with torch.cuda.device(device_index):
-        return _Holder()
+        return _Holder(scattered)
 
 
 @contextmanager
-def holding_multiprocessors(device: torch.device) -> Iterator[None]:
+def holding_multiprocessors(device: torch.device, scattered: bool) -> Iterator[None]:
     """Wait only for streams or events in here: the whole device isn't idle until the exit."""
     if device.type != "cuda":
         yield
         return
-    holder = _holder(torch.cuda.current_device())
+    holder = _holder(torch.cuda.current_device(), scattered)
     torch.cuda.synchronize()
     try:
         with holding(holder.launch, holder.places, holder.released):

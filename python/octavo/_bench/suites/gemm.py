@@ -113,17 +113,23 @@ def _cases(shape: Shape, device: torch.device) -> Iterator[Case]:
     yield Case(shape, 2 * math.prod(shape), contenders)
 
 
-def _crowded_trial(prepare: Callable[[], Trial], device: torch.device) -> Trial:
-    return replace(prepare(), surroundings=partial(holding_multiprocessors, device))
+def _crowded_trial(prepare: Callable[[], Trial], device: torch.device, scattered: bool) -> Trial:
+    return replace(prepare(), surroundings=partial(holding_multiprocessors, device, scattered))
 
 
 def _crowded_cases(shape: Shape, device: torch.device) -> Iterator[Case]:
     contenders = []
     for name, make_call in ("octavo", _octavo_call), ("torch", _torch_call):
         alone = partial(_fp8_trial, make_call, _SCALINGS["row"], shape, device)
-        crowded = partial(_crowded_trial, alone, device)
-        contenders.append(Contender(f"{name} crowded", crowded, peer=name != "octavo"))
-        contenders.append(Contender(f"{name} alone", alone, peer=name != "octavo"))
+        settings = {
+            "crowded": partial(_crowded_trial, alone, device, scattered=False),
+            "scattered": partial(_crowded_trial, alone, device, scattered=True),
+            "alone": alone,
+        }
+        contenders += [
+            Contender(f"{name} {setting}", prepare, peer=name != "octavo")
+            for setting, prepare in settings.items()
+        ]
     yield Case(shape, 2 * math.prod(shape), contenders)
 
 
@@ -159,7 +165,11 @@ _CROWDED = Series(
     gpu_shapes=_LARGE_SHAPES,
     cpu_shapes=[(128, 128, 512)],
     cases=_crowded_cases,
-    comparisons=[("octavo crowded", "octavo alone"), ("octavo crowded", "torch crowded")],
+    comparisons=[
+        (f"octavo {setting}", peer)
+        for setting in ("crowded", "scattered")
+        for peer in ("octavo alone", f"torch {setting}")
+    ],
     gpu_timer=GraphReplay,
 )
 SUITE = Suite("gemm", TERAFLOPS, [_ALONE, _CROWDED])
