@@ -1,6 +1,8 @@
 """Checks of what has to be right before outputs can be allocated. The core checks the rest."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
@@ -14,6 +16,17 @@ class LayerWeight(torch.Tensor):
     """A wrapper of Octavo's own, which the passes of a layer take as its weight."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def _wrapping(
+        cls, inner: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any, offset: Any = 0
+    ) -> Any:
+        """A view of an ordinary tensor has to be an ordinary one, in inference mode too."""
+        is_ordinary = torch.is_inference_mode_enabled() and not inner.is_inference()
+        with torch.inference_mode(False) if is_ordinary else nullcontext():
+            return cls._make_wrapper_subclass(
+                cls, shape, strides, offset, dtype=dtype, device=inner.device
+            )
 
 
 def one_of(choices: tuple[object, ...]) -> str:

@@ -60,9 +60,7 @@ class GatheredWeight(LayerWeight):
     def __new__(
         cls, packed: Tensor, shape: Any, strides: Any, dtype: torch.dtype, is_transposed: bool
     ) -> "GatheredWeight":
-        weight = Tensor._make_wrapper_subclass(
-            cls, shape, strides, dtype=dtype, device=packed.device
-        )
+        weight: GatheredWeight = cls._wrapping(packed, dtype, shape, strides)
         weight.packed, weight.is_transposed = packed, is_transposed
         return weight
 
@@ -83,6 +81,8 @@ class GatheredWeight(LayerWeight):
 
     def _view(self, operator: Any, *arguments: Any, **options: Any) -> "GatheredWeight | None":
         """What FSDP, DTensor, autograd and transposed experts ask of it. Otherwise None."""
+        if operator is _aten.mT.default:  # Only in inference mode does it arrive as itself.
+            return self._view(_aten.transpose.int, -2, -1)
         if operator in _COPIES:
             return self._around(operator(self.packed))
         if operator is _aten._to_copy.default and options.get("dtype", self.dtype) == self.dtype:

@@ -211,6 +211,19 @@ def test_with_gradient_checkpointing_it_stays_fused(reentrant):
     assert_all_same_bits(results, gradients(plain, shared=False))
 
 
+@each("family", ["qwen2", "gpt_oss"])
+@each("has_trained", [False, True])
+@in_a_group
+def test_in_inference_mode_it_has_the_bits_of_plain_fsdp(family, has_trained):
+    results = []
+    for model in sharded_pair(converted(model_of(family)), mp_policy=BF16):
+        if has_trained:
+            backward(model, batch(shared=False))
+        with torch.inference_mode():
+            results.append([model(batch(seed, shared=False)).logits for seed in range(2)])
+    assert_all_same_bits(*results)
+
+
 @each("policy", ["none", "bf16"])
 @in_a_group
 def test_evaluation_accumulation_frozen_and_tied_weights_and_a_partly_gathered_group(policy):

@@ -109,6 +109,30 @@ def test_the_state_dict_is_plain_and_shares_memory():
     assert model.state_dict(keep_vars=True)["0.weight"] is model[0].weight
 
 
+def test_the_state_dict_can_be_taken_in_inference_mode():
+    model = enabled_mlp()
+    with torch.inference_mode():
+        state = model.state_dict()
+    assert_same_bits(state["0.weight"], model.state_dict()["0.weight"])
+
+
+def test_a_detached_weight_is_saved_as_an_ordinary_tensor():
+    model, file = enabled_mlp(), io.BytesIO()
+    torch.save(model[0].weight.detach().clone(), file)
+    assert b"octavo" not in file.getvalue()
+    assert_same_bits(torch.load(io.BytesIO(file.getvalue())), model.state_dict()["0.weight"])
+
+
+@in_a_group
+def test_a_moving_average_loads_from_a_distributed_checkpoint(tmp_path):
+    model = shard(enable_fp8_all_gather(converted(model_of("qwen2"))))
+    average = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    dcp.save(average, checkpoint_id=tmp_path)
+    loaded = {name: torch.zeros_like(weight) for name, weight in average.items()}
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    assert_all_same_bits(map(whole, loaded.values()), map(whole, model.state_dict().values()))
+
+
 def _pickled(model):
     file = io.BytesIO()
     torch.save(model, file)

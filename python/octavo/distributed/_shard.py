@@ -38,14 +38,8 @@ class ShardedWeight(LayerWeight):
     _stays_frozen = False
 
     def __new__(cls, plain: Tensor) -> "ShardedWeight":
-        weight = Tensor._make_wrapper_subclass(
-            cls,
-            plain.shape,
-            plain.stride(),
-            plain.storage_offset(),
-            dtype=plain.dtype,
-            device=plain.device,
-        )
+        layout = plain.shape, plain.stride(), plain.storage_offset()
+        weight: ShardedWeight = cls._wrapping(plain, plain.dtype, *layout)
         weight.plain = plain
         return weight
 
@@ -108,8 +102,11 @@ class ShardedWeight(LayerWeight):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return _restored(self.plain.clone(), self.requires_grad, _is_parameter(self))
 
-    def __reduce_ex__(self, _protocol: object) -> tuple[object, ...]:
-        return _restored, (self.plain, self.requires_grad, _is_parameter(self))
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of the values, such as a moving average, has to load without Octavo."""
+        if not _is_parameter(self):
+            return self.plain.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return _restored, (self.plain, self.requires_grad, True)
 
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: torch.Size, strides: Any, module: torch.nn.Module, policy: Any
