@@ -3,6 +3,7 @@
 import torch
 
 from octavo import _bypass, _experts, _fused, _plain_experts, _sparse_mlp
+from octavo._checks import is_dtensor as _is_dtensor
 from octavo._linear import linear as _linear
 from octavo._plain_sparsity import prune as _prune
 from octavo._recipe import check_recipe as _check_recipe
@@ -153,7 +154,8 @@ class SparseMLP(torch.nn.Module):
             y, counts = _sparse_mlp.relu2_mlp(x, *parameters[:2], sparse=self.sparse)
         else:
             rectified = self.up_proj(x).relu()
-            counts = _sparse_mlp.pruning_counts(rectified)
+            own = rectified.to_local() if _is_dtensor(rectified) else rectified
+            counts = _sparse_mlp.pruning_counts(own)
             kept = _prune(rectified) if self.sparse else rectified
             y = self.down_proj(kept * kept)
         _bypass.record(self, "_counts", counts)
