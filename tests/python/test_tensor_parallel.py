@@ -138,6 +138,29 @@ def test_the_styles_take_a_width_that_the_ranks_do_not_divide(ranks, hidden_feat
 
 
 @in_a_group
+def test_a_sparse_mlp_reports_the_dropped_share_of_its_own_part():
+    alone, x = octavo.nn.SparseMLP(64, 128, sparse=True), torch.randn(50, 64)
+    shares = []
+    for is_local in True, False:
+        up = ColwiseParallel(use_local_output=is_local)
+        plan = {"up_proj": up, "down_proj": RowwiseParallel()}
+        model = parallelize_module(copy.deepcopy(alone), mesh_of_all(), plan)
+        model(x)
+        shares.append(model.dropped_share)
+    assert shares[0] == shares[1] > 0
+
+
+@in_a_group
+def test_convert_warns_of_layers_that_transformers_has_split():
+    styles = pytest.importorskip("transformers.distributed.tensor_parallel")
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    styles.ColwiseParallel().install_forward(model[0], mesh_of_all())
+    with pytest.warns(UserWarning, match="left 1 layers alone.*use parallelize_module"):
+        octavo.convert(model, force=True)
+    assert [hasattr(layer, "recipe") for layer in model] == [False, True]
+
+
+@in_a_group
 def test_sequence_parallelism_with_a_sharded_norm():
     plain = torch.nn.Sequential(torch.nn.RMSNorm(32), octavo.revert(octavo.nn.GatedMLP(32, 48)))
     plan = {

@@ -2,17 +2,13 @@
 
 import warnings
 from collections import Counter, defaultdict
-from typing import SupportsIndex, TypeVar
+from typing import SupportsIndex
 
-import torch
-
-from octavo._convert import classes, dispatched, fusion, shortcuts, stacks
-from octavo._convert.arguments import check_filter, check_model, token_count
+from octavo._convert import classes, dispatched, fusion, selection, shortcuts, stacks
+from octavo._convert.arguments import Model, check_filter, check_model, token_count
 from octavo._convert.decisions import Decision, Filter, decide
 from octavo._convert.frozen import Frozen
 from octavo._recipe import check_recipe
-
-Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def _why(decisions: list[Decision]) -> str:
@@ -68,7 +64,13 @@ def convert(
         if plan.stack is not None and classes.is_fp8(layer) and (is_chosen or not fuse):
             stacks.set_fused(layer, fuse)
     shortcuts.update(model)
-    if not any(decision.convert for decision in decisions):
+    if split := sum(each.reason == selection.SPLIT_BY_TRANSFORMERS for each in decisions):
+        warnings.warn(
+            f"octavo.convert left {split} layers alone, which transformers has split among ranks. "
+            "Load the model without tp_plan or expert parallelism, and use parallelize_module.",
+            stacklevel=2,
+        )
+    elif not any(decision.convert for decision in decisions):
         warnings.warn(f"octavo.convert left the model as it is. {_why(decisions)}", stacklevel=2)
     return model
 

@@ -1,9 +1,11 @@
 """Checks of the arguments that `convert`, `revert` and `advise` share."""
 
 import operator
-from typing import SupportsIndex
+from typing import SupportsIndex, TypeVar
 
 import torch
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 MOST_TOKENS = 2**31 - 1024
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from octavo._convert import (
     shortcuts,
     stacks,
 )
-from octavo._convert.arguments import check_filter, check_model
+from octavo._convert.arguments import Model, check_filter, check_model
 from octavo._convert.decisions import Filter
 from octavo._convert.frozen import Frozen, Layout, frozen_class, input_scale_name, scale_name
 from octavo._convert.weight_readers import with_read_weight
@@ -28,8 +28,6 @@ from octavo._granularity import Granularity
 from octavo._layout import empty_codes
 from octavo._quantize import quantize
 from octavo._weight import FROZEN_DTYPE, FROZEN_GRANULARITIES, FrozenWeight, frozen_scale_shape
-
-Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def layouts_of(layer: Any, granularity: Granularity = "row") -> dict[str, Layout]:

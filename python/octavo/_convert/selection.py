@@ -8,6 +8,8 @@ from octavo._checks import FLOAT_DTYPES
 from octavo._convert import classes, stacks
 from octavo._convert.frozen import Frozen
 
+SPLIT_BY_TRANSFORMERS = "split by transformers' own parallelism"
+
 
 def _role(parent: torch.nn.Module, name: str) -> str | None:
     """The job of a child that FP8 would harm or can't do."""
@@ -39,6 +41,9 @@ def _protected(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
 
 
 def _own_obstacle(layer: torch.nn.Module) -> str | None:
+    # Its wrapper holds the plain class's forward, whatever class the layer is given later.
+    if getattr(vars(layer).get("forward"), "__name__", None) in ("tp_forward", "ep_forward"):
+        return SPLIT_BY_TRANSFORMERS
     base = classes.plain_base(layer)
     is_expected = (
         type(layer).forward is base.forward if base else stacks.has_expected_forward(layer)

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +11,11 @@ from torch import Tensor
 from octavo import _gathered, nn
 from octavo._checks import PLAIN_TYPES, is_dtensor
 from octavo._convert import adapters, classes
-from octavo._convert.arguments import check_model
+from octavo._convert.arguments import Model, check_model
 from octavo._convert.freezing import layouts_of
 from octavo._convert.weight_readers import with_read_weight
 from octavo.distributed._shard import ShardedWeight, unwrapped
 
-Model = TypeVar("Model", bound=torch.nn.Module)
 Place = tuple[torch.nn.Module, str]
 
 _OPERATION = "distributed.enable_fp8_all_gather"
