@@ -25,7 +25,7 @@ struct Context {
   int threads = 1;         ///< for the CPU
   /// Memory on `device`, aligned to kWorkspaceAlignment, that stays valid until the work is done.
   std::span<std::byte> workspace;
-  /// If set, an operation checks its arguments, stores the workspace size it needs, and returns.
+  /// Only for `workspace_bytes`: an operation checks its arguments, stores the size, and returns.
   std::size_t* needed_workspace_bytes = nullptr;
 };
 
