@@ -43,14 +43,12 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
   Out* const to = form.codes.at<Out>(share.batch, share.row, 0) + first;
   const int codes_remaining = remaining(shape.columns);
   const RowScaling scaling(job, share, parameters.launch.cluster_size, row_amax);
-  // A small cast is all latency. The L2 cache is coherent, so it can be filled before the wait.
+  // A small cast is all latency, so its addresses are worked out before the wait. The L2 cache is
+  // coherent, so it can be filled here too.
   if constexpr (kThreadBytes<In, Count> == kMinRowCastBytesPerThread) {
+    asm volatile("" ::"l"(from), "l"(to), "r"(codes_remaining));
     run.prefetch(from, stride);
-    // Irregular rows have more to do after it, so their addresses are worked out here too.
-    if constexpr (!Regular) {
-      asm volatile("" ::"l"(to), "r"(codes_remaining));
-      scaling.pin();
-    }
+    scaling.pin();
   }
 
   wait_for_earlier_kernels();
