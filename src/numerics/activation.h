@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "numerics/host_device.h"
 #include "numerics/sparsity.h"
@@ -23,7 +24,12 @@ struct Activated {
 // The GPU's approximations are good to a few units of float32's last place near 0, and to 1e-5 of
 // the result far from it. So its bits may differ from the CPU's.
 #ifdef __CUDA_ARCH__
-OCTAVO_HOST_DEVICE float exponential(float x) { return __expf(x); }
+/// Zero below 2^-126, which `__expf` spends three more instructions to avoid.
+OCTAVO_HOST_DEVICE float exponential(float x) {
+  float power = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * std::numbers::log2e_v<float>));
+  return power;
+}
 OCTAVO_HOST_DEVICE float reciprocal(float x) { return __fdividef(1.0F, x); }
 #else
 OCTAVO_HOST_DEVICE float exponential(float x) { return std::exp(x); }

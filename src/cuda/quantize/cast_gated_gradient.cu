@@ -47,7 +47,8 @@ struct SharedMemory {
 template <typename In, Activation Kind, bool Weighted>
 __device__ void differentiate(Patch<In>& x, SharedMemory<In>& shared) {
   const auto [down, across] = PatchIndex::own();
-#pragma unroll 1
+  // Each turn of the loop moves all of x. More rows to a turn would spill.
+#pragma unroll 2
   for (int row = 0; row < kChunkLength; ++row) {
     const Chunk<In> up = shared.parked[0].get(row);
     const Chunk<In> unweighted = shared.parked[1].get(row);
@@ -127,12 +128,16 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
     }
   }
 
+  float next_fold = parameters.results[0].forms.fetch_fold(tile);
 #pragma unroll 1
   for (int turn = 0;; ++turn) {
     const Result& result = parameters.results[turn];
+    const bool is_last = turn == (kHasUp ? kResults - 1 : kResults - 2);
+    const float fold = next_fold;
+    if (!is_last) next_fold = parameters.results[turn + 1].forms.fetch_fold(tile);
     if (!Grouped && result.values.data != nullptr) x.store(result.values, tile.read);
-    result.forms.make<E4M3>(x, shape, tile, shared.cast);
-    if (turn == (kHasUp ? kResults - 1 : kResults - 2)) return;
+    result.forms.make<E4M3>(x, fold, shape, tile, shared.cast);
+    if (is_last) return;
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row) x.rows[row] = shared.parked[turn].get(row);
     __syncthreads();

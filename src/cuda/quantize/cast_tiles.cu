@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
   Patch<In> x = source_rows != nullptr ? Patch<In>::gather(input.view, tile.read, source_rows)
                                        : Patch<In>::load(input, tile.read);
   Patch<In>::prefetch(later.clip(parameters.x), later.read, source_rows);
-  parameters.forms.make<Out>(x, parameters.walk.shape(), tile, shared);
+  const TileForms& forms = parameters.forms;
+  forms.make<Out>(x, forms.fetch_fold(tile), parameters.walk.shape(), tile, shared);
 }
 
 Parameters parameters_for(const TileCastJob& job) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/packed.cuh"
 #include "plan/row_cast_plan.h"
 
 namespace octavo::cuda {
@@ -149,8 +150,10 @@ struct Chunk {
     return chunk;
   }
 
+  /// Word by word, because ptxas turns a branch around this into predicates, and so always runs it.
   __device__ void turn_infinities_to_nan() {
-    *this = from([&](int i) { return infinity_to_nan((*this)[i]); });
+#pragma unroll
+    for (Word& word : words) word = ptx::Packed<T>::infinities_to_nan(word);
   }
 
   /// Zeroes the elements from `count` on.

@@ -17,12 +17,11 @@ struct FormMemory {
   LineReduction amax;
 };
 
-__device__ inline void fetch_fold(const CastForm& form, bool by_rows, const TilePlace& tile,
-                                  int position, FormMemory& shared) {
+__device__ inline float fold_of(const CastForm& form, bool by_rows, const TilePlace& tile,
+                                int position) {
   const Element at = line_origin(tile.read_scales(), !by_rows, position);
-  shared.folds[position] = is_inside(at, tile.clip(form.codes.shape))
-                               ? form.fold.value(at.batch, at.row, at.column)
-                               : 1.0F;
+  if (!is_inside(at, tile.clip(form.codes.shape))) return 1.0F;
+  return form.fold.value(at.batch, at.row, at.column);
 }
 
 /// A patch's elements times their folds, by their line and their position along it.

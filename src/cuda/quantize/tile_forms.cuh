@@ -66,18 +66,18 @@ struct TileForms {
     }
   }
 
-  /// Half of the threads stand for the rows, and half for the columns. A barrier must stand
-  /// between two uses of `shared`.
-  template <Fp8 Out, typename In>
-  __device__ void make(Patch<In>& x, Shape shape, const TilePlace& tile,
-                       TileFormsMemory& shared) const {
-    static_assert(kTileThreads == 2 * kTileLength);
-    const int line = static_cast<int>(threadIdx.x % kTileLength);
-    const bool has_row = threadIdx.x < kTileLength && by_rows.exists;
-    const bool has_column = threadIdx.x >= kTileLength && by_columns.exists;
+  /// The thread's fold for `make`. It is fetched apart, so that other work can hide the wait.
+  __device__ float fetch_fold(const TilePlace& tile) const {
+    if (has_row()) return fold_of(by_rows.form, true, tile, own_line());
+    return has_column() ? fold_of(by_columns.form, false, tile, own_line()) : 1.0F;
+  }
 
-    if (has_row) fetch_fold(by_rows.form, true, tile, line, shared.rows);
-    if (has_column) fetch_fold(by_columns.form, false, tile, line, shared.columns);
+  /// A barrier must stand between two uses of `shared`.
+  template <Fp8 Out, typename In>
+  __device__ void make(Patch<In>& x, float fold, Shape shape, const TilePlace& tile,
+                       TileFormsMemory& shared) const {
+    const int line = own_line();
+    (threadIdx.x < kTileLength ? shared.rows : shared.columns).folds[line] = fold;
     __syncthreads();
 
     measure<true, true>(x, by_rows, shared.rows);
@@ -85,8 +85,8 @@ struct TileForms {
     if (tile_column_sums != nullptr) shared.sums.add(x);
     __syncthreads();
 
-    if (has_row) find_multiplier(by_rows.form, true, tile, line, shared.rows);
-    if (has_column) find_multiplier(by_columns.form, false, tile, line, shared.columns);
+    if (has_row()) find_multiplier(by_rows.form, true, tile, line, shared.rows);
+    if (has_column()) find_multiplier(by_columns.form, false, tile, line, shared.columns);
     if (tile_column_sums != nullptr && threadIdx.x < kTileLength) {
       shared.sums.write(tile_column_sums, shape, tile.written, line);
     }
@@ -97,6 +97,13 @@ struct TileForms {
     convert_and_write<false, true, Out>(x, by_columns, tile.written, shared.columns,
                                         shared.staging);
   }
+
+ private:
+  // Half of the threads stand for the rows, and half for the columns.
+  static_assert(kTileThreads == 2 * kTileLength);
+  __device__ static int own_line() { return static_cast<int>(threadIdx.x % kTileLength); }
+  __device__ bool has_row() const { return threadIdx.x < kTileLength && by_rows.exists; }
+  __device__ bool has_column() const { return threadIdx.x >= kTileLength && by_columns.exists; }
 };
 
 }  // namespace octavo::cuda
