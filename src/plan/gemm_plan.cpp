@@ -30,7 +30,9 @@ constexpr double kMemoryBytesPerClock = 2700;
 constexpr double kSplitLaunchClocks = 5500;
 constexpr double kPartialSumsPerClock = 240;
 // A wave of the widest tiles is then about square, which needs the fewest operand rows.
-constexpr int kBandColumns = 2048;
+constexpr std::int64_t kSquareBandColumns = 2048;
+// So much of b stays in the L2 cache while a passes by.
+constexpr std::int64_t kResidentBytes = 16 << 20;
 
 /// As TileOrder counts them, but for any size that the cost model is asked about.
 std::int64_t tickets(Shape out, const GemmPlan& plan) {
@@ -43,6 +45,14 @@ std::int64_t tickets(Shape out, const GemmPlan& plan) {
 int most_splits(Shape out, std::int64_t steps, std::int64_t clusters_per_ticket) {
   if (out.batches > 1 || steps == 0 || clusters_per_ticket == 0) return 1;
   return static_cast<int>(ceil_div(steps, ceil_div(steps, clusters_per_ticket)));
+}
+
+/// All of a comes from memory once for each band. That is hidden, but draws power, which is what
+/// limits a long product.
+int band_tiles(Shape out, std::int64_t k, int tile_columns, Ragged ragged) {
+  const std::int64_t resident = ragged == Ragged::none && k > 0 ? kResidentBytes / k : 0;
+  const std::int64_t useful = std::min(resident, round_up(out.columns, tile_columns));
+  return static_cast<int>(std::max(kSquareBandColumns, useful) / tile_columns);
 }
 
 bool has_instance(int tile_columns, GemmKind kind) {
@@ -101,7 +111,7 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
     for (int cluster_size = may_cluster ? 2 : 1; cluster_size > 0; --cluster_size) {
       const std::int64_t clusters = multiprocessors / cluster_size;
       if (clusters == 0) continue;
-      GemmPlan plan{tile_columns, cluster_size, kBandColumns / tile_columns};
+      GemmPlan plan{tile_columns, cluster_size, band_tiles(out, k, tile_columns, ragged)};
       consider(plan, clusters);
       plan.splits =
           most_splits(out, ceil_div(k, step_length(kind.is_sparse)), clusters / tickets(out, plan));

@@ -108,6 +108,19 @@ TEST(GemmPlan, FillsTheGpuWithWideTilesForALargeProduct) {
   }
 }
 
+TEST(GemmPlan, WidensABandAsFarAsItsPartOfBStaysInTheCache) {
+  const auto band_columns = [](std::int64_t columns, int k) {
+    const GemmPlan plan = plan_gemm({1, 16384, columns}, k, kH100, {.finishes = true});
+    return plan.band_tiles * plan.tile_columns;
+  };
+  EXPECT_EQ(band_columns(16384, 2048), 8192);
+  EXPECT_EQ(band_columns(16384, 4096), 4096);
+  EXPECT_EQ(band_columns(16384, 8192), 2048);
+  EXPECT_EQ(band_columns(16384, 65536), 2048);
+  // A wider one would gain nothing, and its tickets could overflow.
+  EXPECT_EQ(band_columns(16384, 1), 16384);
+}
+
 TEST(GemmPlan, SpreadsASmallProductWithNarrowTiles) {
   EXPECT_EQ(plan_gemm({1, 128, 1024}, 1024, kH100).tile_columns, 64);
 }
