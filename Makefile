@@ -4,9 +4,13 @@
 #   make test [ARGS="-n 2"]          all tests; those that need a GPU are skipped without one
 #   make gpu-test                    the GPU tests; fails without a GPU
 #   make gpu-test PREBUILT=1         the same with binaries built elsewhere and the current Python
+#   make test-versions               a sample with the newest PyTorch and the oldest transformers
 #   make sanitize [PREBUILT=1]       the small GPU tests under compute-sanitizer
 #   make sanitize-cpu                the C++ tests under ASan and UBSan
 #   make fuzz [ARGS="CASES SEED"]    damaged payloads for the CPU's decoders, under the same
+#   make sweep [ARGS="TYPE..."]      every model type of transformers through a checkpoint and back
+#   make fusions [ARGS="TYPE..."]    every causal language model, fused beside plain
+#   make vllm-check [ARGS="TYPE..."] such checkpoints through vLLM's loaders, on the CPU
 #   make lint, make format
 
 # From 3.12 on, the module uses Python's stable ABI and so also loads in other installations.
@@ -30,7 +34,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 RUN_PYTHON := .venv/bin/python
 endif
 
-.PHONY: train test gpu-test sanitize sanitize-cpu fuzz lint format module test-program
+.PHONY: train test gpu-test sanitize sanitize-cpu fuzz sweep fusions vllm-check lint format module test-program
 
 train: module
 	PYTHONPATH=python $(RUN_PYTHON) -m octavo train $(ARGS)
@@ -51,7 +55,7 @@ sanitize: module test-program
 		--gtest_filter='Multiply*Gpu*:Casts*Gpu:SmallJobs*Gpu:*.Small*/Gpu*'
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $$tool \
-			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/test_bounds.py || exit; \
+			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/test_bounds*.py || exit; \
 	done
 
 # GoogleTest runs one test at a time, so each core gets a share of them.
@@ -63,6 +67,17 @@ sanitize-cpu: build/sanitized/build.ninja
 fuzz: build/sanitized/build.ninja
 	.venv/bin/cmake --build build/sanitized --parallel $(JOBS) --target octavo_fuzzer
 	build/sanitized/octavo_fuzzer $(ARGS)
+
+sweep: module .venv/test-installed
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(RUN_PYTHON) scripts/sweep_checkpoints.py $(ARGS)
+
+fusions: module .venv/test-installed
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(RUN_PYTHON) scripts/sweep_fusions.py $(ARGS)
+
+vllm-check: module .venv/test-installed .venv/vllm-installed
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 \
+		VLLM_CACHE_ROOT=build/vllm-cache VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo \
+		PYTHONPATH=.venv/vllm $(RUN_PYTHON) scripts/check_vllm.py $(ARGS)
 
 lint: .venv/lint-installed build/build.ninja
 	.ci/lint
@@ -105,6 +120,13 @@ endif
 	ln -sf libcudart.so.13 $(FETCHED_TOOLKIT)/lib/libcudart.so
 	touch $@
 
+# In a folder of its own, so that the tests never see these packages.
+.venv/vllm-installed: .venv/installed
+	rm -rf .venv/vllm
+	.venv/bin/python -m pip install --quiet --no-warn-conflicts --target .venv/vllm --group vllm-needs
+	.venv/bin/python -m pip install --quiet --no-deps --target .venv/vllm --group vllm
+	touch $@
+
 ifeq ($(FETCH_NVCC),1)
 build/build.ninja: .venv/nvcc-installed
 NVCC_ARGS := -DOCTAVO_CUDA=ON -DCMAKE_CUDA_COMPILER=$(FETCHED_TOOLKIT)/bin/nvcc
@@ -119,3 +141,37 @@ build/sanitized/build.ninja: .venv/installed
 	.venv/bin/cmake -S . -B build/sanitized -G Ninja -DOCTAVO_CUDA=OFF -DOCTAVO_TESTS=ON \
 		-DOCTAVO_SANITIZE=ON --log-level=ERROR
 	touch $@
+
+# Without an installation, this is how torch.compile finds backend="octavo".
+ENTRY_POINTS := build/entry-points/octavo-0.dist-info/entry_points.txt
+ifdef PREBUILT
+export PYTHONPATH := $(CURDIR)/build/entry-points$(if $(PYTHONPATH),:$(PYTHONPATH))
+module: $(ENTRY_POINTS)
+endif
+
+$(ENTRY_POINTS): pyproject.toml
+	mkdir -p $(@D)
+	printf 'Metadata-Version: 2.1\nName: octavo\nVersion: 0\n' >$(@D)/METADATA
+	sed -n '/^\[project.entry-points/,/^$$/{s/project.entry-points.//;s/"//g;p;}' $< >$@
+
+# Other releases of two dependencies, each in a folder that goes before .venv on the path. The module
+# uses Python's stable ABI and doesn't link to PyTorch, so one build serves all.
+VERSIONS := newest-torch oldest-transformers
+.PHONY: versions test-versions $(VERSIONS:%=test-%)
+
+versions: $(VERSIONS:%=build/%/installed)
+test-versions: $(VERSIONS:%=test-%)
+
+build/newest-torch/installed: REQUIREMENT := torch
+# With the extra, a newer `kernels` in .venv is hidden too. It would break the import of every model.
+build/oldest-transformers/installed: REQUIREMENT := 'transformers[kernels]==5.4.0'
+$(VERSIONS:%=build/%/installed): pyproject.toml | .venv/installed
+	rm -rf $(@D)
+	.venv/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(@D) $(REQUIREMENT)
+	touch $@
+
+# .venv's plugins for pytest may name modules that the other releases lack.
+$(VERSIONS:%=test-%): test-%: build/%/installed module .venv/test-installed
+	@ls build/$* | grep -E '^(torch|transformers)-'
+	PYTHONPATH=$(CURDIR)/build/$* OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(RUN_PYTHON) -m pytest -q -m 'not gpu' @.ci/$*.txt $(ARGS)

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-MOST_BYTES = 30_000_000
+MAX_BYTES = 30_000_000
 MODULE = "octavo/_core.abi3.so"
 TYPES = ("octavo/py.typed", "octavo/_core.pyi")
 # Those of PyTorch would tie the wheel to one version of it, and CUDA's to an installed toolkit.
@@ -23,8 +23,8 @@ def belongs(name: str) -> bool:
 
 
 def faults(wheel: Path) -> Iterator[str]:
-    if wheel.stat().st_size >= MOST_BYTES:
-        yield f"has {MOST_BYTES:,} bytes or more"
+    if wheel.stat().st_size >= MAX_BYTES:
+        yield f"has {MAX_BYTES:,} bytes or more"
     if "-cp312-abi3-" not in wheel.name:
         yield "is not for the stable ABI; build it with Python 3.12 or later"
     with zipfile.ZipFile(wheel) as archive:

@@ -40,19 +40,21 @@ class EmulatedLinear(Module):
         return torch.nn.functional.linear(rounded.float(), self.weight, self.bias)
 
 
-def emulate(model: Module, granularity: emulation.Granularity) -> Module:
+def emulate(model: Module, granularity: emulation.Granularity, loaded: Module) -> Module:
+    """Of the layers that `loaded` has in FP8. A checkpoint leaves some in float."""
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, Linear) and layer is not model.get_output_embeddings():
+        if isinstance(layer, Linear) and hasattr(loaded.get_submodule(name), "weight_scale"):
             model.set_submodule(name, EmulatedLinear(layer, granularity))
     return model
 
 
 def compare(name: str, folder: str, granularity: str, sequences: Tensor) -> measures.Perplexities:
     """`folder` has the FP8 checkpoint of the model of that name."""
-    ours = measures.perplexity(octavo.load(folder, dtype=torch.float32), sequences)
+    loaded = octavo.load(folder, dtype=torch.float32)
+    ours = measures.perplexity(loaded, sequences)
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     original = measures.perplexity(plain, sequences)
-    emulated = measures.perplexity(emulate(plain, GRANULARITIES[granularity]), sequences)
+    emulated = measures.perplexity(emulate(plain, GRANULARITIES[granularity], loaded), sequences)
     return measures.Perplexities(original, ours, emulated)
 
 

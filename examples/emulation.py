@@ -15,6 +15,7 @@ Operands = tuple[Tensor, Tensor]
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NAN_CODE = 0x7F
+SMALLEST_SCALE = 2.0**-126
 
 
 class Cast(NamedTuple):
@@ -59,13 +60,14 @@ def quantize(
     power_of_two: bool = False,
     scale: Tensor | None = None,
     amax_limit: float | None = None,
-    amax_floor: float = 1e-12,
+    amax_of_zeros: float = 1e-12,
 ) -> Cast:
     x = x.detach().float()
     largest = torch.finfo(dtype).max
     if scale is None:
         amax = _amax(x, granularity)
-        multiplier = _divide(largest, amax.clamp(max=amax_limit or torch.inf).clamp(min=amax_floor))
+        capped = amax.masked_fill(amax == 0, amax_of_zeros).clamp(max=amax_limit or torch.inf)
+        multiplier = _divide(largest, capped.clamp(min=largest * SMALLEST_SCALE))
         if power_of_two:
             multiplier = multiplier / (2 * torch.frexp(multiplier).mantissa)
         multiplier = multiplier.where(amax.isfinite(), torch.nan)
@@ -86,16 +88,26 @@ def real_values(cast: Any) -> Tensor:
 def cast_operand(x: Tensor, recipe: str) -> Cast:
     """W as the forward pass casts it, or X as it is saved."""
     if recipe == "blockwise":
-        return quantize(x, (128, 128))
+        return quantize(x, (128, 128), amax_of_zeros=0)
     if recipe == "tensorwise":
-        return quantize(x, "tensor")
-    return quantize(x, "row", power_of_two=True)
+        return quantize(x, "tensor", amax_of_zeros=0)
+    return quantize(x, "row", power_of_two=True, amax_of_zeros=0)
 
 
 def _round_gradient(gradient: Tensor, granularity: Granularity, dtype: torch.dtype) -> Tensor:
-    # No floor but the one that keeps the multiplier finite.
-    floor = torch.finfo(dtype).max * torch.finfo(torch.float32).tiny
-    return real_values(quantize(gradient, granularity, dtype=dtype, amax_floor=floor))
+    return real_values(quantize(gradient, granularity, dtype=dtype))
+
+
+def capped_folds(scales: Tensor) -> Tensor:
+    """The tokens' scales, each at most 2^10 times the median of its 128, if 2^-20 of it is."""
+    if len(scales) == 0:
+        return scales
+    folds = []
+    for tile in scales.split(128):
+        of_values = tile[~(tile <= SMALLEST_SCALE)].nan_to_num(torch.inf)
+        cap = of_values.median() * 2**10 if len(of_values) else torch.inf
+        folds.append(tile.where(~(tile > cap), (tile * 2**-20).clamp(min=cap)))
+    return torch.cat(folds)
 
 
 def _backward_operands(gradient: Tensor, saved: Tensor, recipe: str, recast: bool) -> Operands:
@@ -112,8 +124,9 @@ def _backward_operands(gradient: Tensor, saved: Tensor, recipe: str, recast: boo
         return _round_gradient(gradient, "tensor", E5M2), real_values(cast)
     if recipe == "blockwise":
         return _round_gradient(gradient, (1, 128), E4M3), real_values(cast)
-    folded = gradient.float() * cast.scale.mT
-    return _round_gradient(folded, (1, 128), E4M3), cast.data.float().double()
+    folds = (cast.scale if recast else capped_folds(cast.scale)).mT
+    rounded = _round_gradient(gradient.float() * folds, (1, 128), E4M3)
+    return rounded * (cast.scale.mT / folds), cast.data.float().double()
 
 
 def output_operands(x: Tensor, weight: Tensor, recipe: str) -> Operands:

@@ -17,13 +17,13 @@ from calibration.measurements import BF16, EXPERT_METHODS, Block, Experts, Machi
 from calibration.timing import time_block
 from files import ROOT, fail, read_json, write_whole
 from octavo import _core
-from octavo._bench.harness import OctavoFailedError
-from octavo._cli.devices import choose_device, device_name
-from octavo._recipe import RECIPES
+from octavo._layers.recipe import RECIPES
+from octavo._tools.bench.harness import OctavoFailedError
+from octavo._tools.cli.devices import choose_device, device_name
 
 HEADER = ROOT / "src/plan/calibration.h"
 TOLERANCE = 0.15
-LEAST_PERCENT_WITHIN_TOLERANCE = 90
+MIN_PERCENT_WITHIN_TOLERANCE = 90
 # The longest that a host has been seen to take for both passes of a `rowwise` layer.
 SLOW_LAYER_MICROSECONDS = 350
 
@@ -139,7 +139,7 @@ def check(recipe: str, seed: int, experts: bool, device: str) -> None:
     errors = [_compare(layer, recipe, target) for layer in layers]
     within = sum(abs(error) <= TOLERANCE for error in errors)
     print(f"{within} of {len(errors)} speed-ups are predicted within {TOLERANCE:.0%}.")
-    if within < (least := len(errors) * LEAST_PERCENT_WITHIN_TOLERANCE // 100):
+    if within < (least := len(errors) * MIN_PERCENT_WITHIN_TOLERANCE // 100):
         fail(f"at least {least} have to be; measure and fit again")
 
 

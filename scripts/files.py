@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from octavo._printable import printable
+from octavo._bridge.printable import printable
 
 ROOT = Path(__file__).resolve().parents[1]
 # Many times a whole run of `octavo bench`.
-_MOST_BYTES = 2**26
+_MAX_BYTES = 2**26
 
 Content = TypeVar("Content")
 
@@ -24,9 +24,9 @@ def read_json(path: Path, command: str, parse: Callable[[Any], Content]) -> Cont
     """What `parse` makes of a document that `command` wrote."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            fail(f"{path} has more than {_MOST_BYTES // 2**20} MiB, so `{command}` didn't write it")
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            fail(f"{path} has more than {_MAX_BYTES // 2**20} MiB, so `{command}` didn't write it")
         # Given bytes, json finds the encoding and skips a byte order mark.
         return parse(json.loads(data))
     except OSError as error:

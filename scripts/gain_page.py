@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from files import ROOT, read_json, write_whole
 from octavo import _core
-from octavo._bench.mixtures import FAMILIES, Sizes
-from octavo._bench.suites.grid import FORCED, TAKEN
+from octavo._tools.bench.mixtures import FAMILIES, Sizes
+from octavo._tools.bench.suites.grid import FORCED, TAKEN
 from svg import picture, text
 
-PAGES = (ROOT / "docs/will-my-model-gain.md", ROOT / "README.md")
-HEAT_MAP = ROOT / "docs/gain.svg"
+PAGES = (ROOT / "docs/guide/will-my-model-gain.md",)
+HEAT_MAP = ROOT / "docs/results/gain.svg"
 TABLE_HEAD = (
     "| tokens a call | smallest square layer | smallest transformer | all of its layers from |"
 )
@@ -44,7 +44,7 @@ def _every_part_gains(tokens: int, width: int) -> bool:
 
 
 def _least_width(gains: Callable[[int, int], bool], tokens: int) -> str:
-    """From which on every width gains."""
+    """The smallest width from which on every width gains."""
     gaining = list(itertools.takewhile(lambda width: gains(tokens, width), _WIDTHS))
     return f"{gaining[-1]} wide" if gaining else "none"
 
@@ -61,7 +61,7 @@ def table() -> str:
 
 
 def _least_tokens(sizes: Sizes) -> tuple[object, object]:
-    """From which on the experts gain: for each of them, and in a call."""
+    """The fewest tokens from which on experts gain: for each expert, and in a call."""
     experts, top, _, width, hidden = sizes
 
     def gains(each: int) -> bool:
@@ -86,7 +86,7 @@ def _basis() -> str:
 
 
 def with_table(page: str) -> str:
-    """The page, with today's tables in the place of any that have their heads."""
+    """The page, with each table replaced by the new one that has the same header."""
     for head, rows in (TABLE_HEAD, table()), (EXPERTS_TABLE_HEAD, experts_table()):
         page = re.sub(rf"{re.escape(head)}\n(\|.*\n)*", rows, page)
     return re.sub(f"{_BASIS}.*", _basis(), page)
@@ -118,7 +118,7 @@ def _parse_grid(document: Any) -> Grid:
 
 
 _CELL_WIDTH, _CELL_HEIGHT, _LEFT, _TOP, _BOTTOM = 64, 34, 64, 56, 52
-# Told apart with any kind of colour vision, and light enough for black figures.
+# Distinct with any kind of colour vision, and light enough for black figures.
 _LOSS, _GAIN = (240, 150, 70), (80, 160, 230)
 
 
@@ -159,7 +159,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     printing = commands.add_parser("table", help="prints the cost model's tables")
-    printing.add_argument("--update", action="store_true", help="also in the page and the README")
+    printing.add_argument("--update", action="store_true", help="also in the page")
     drawing = commands.add_parser("heat-map", help="draws what `octavo bench grid --json` printed")
     drawing.add_argument("grid", type=Path, metavar="GRID.json")
     drawing.add_argument("--out", type=Path, default=HEAT_MAP, help="default: the one in docs")

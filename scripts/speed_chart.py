@@ -1,4 +1,4 @@
-"""Draws the README's chart from the first table of docs/speed.md, where its figures stand."""
+"""Draws the README's chart from the first table of docs/results/speed.md."""
 
 import argparse
 import re
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from files import ROOT, fail, write_whole
 from svg import picture, text
 
-PAGE = ROOT / "docs/speed.md"
-CHART = ROOT / "docs/speed.svg"
+PAGE = ROOT / "docs/results/speed.md"
+CHART = ROOT / "docs/results/speed.svg"
 
 Ratios = dict[str, float]
 

@@ -28,7 +28,7 @@ struct Payload {
 /// The width of the payload for rows of `columns` values.
 constexpr std::int64_t encoded_width(std::int64_t columns) { return (columns + 3) / 4 * 4 + 8; }
 
-/// The same in the padded format. `row_dim` is a positive multiple of 4.
+/// The padded payload's width for rows of `columns` values. `row_dim` is a positive multiple of 4.
 constexpr std::int64_t padded_width(std::int64_t columns, std::int64_t row_dim) {
   return (columns + row_dim - 1) / row_dim * (row_dim + 8);
 }

@@ -25,7 +25,8 @@ struct Context {
   int threads = 1;         ///< for the CPU
   /// Memory on `device`, aligned to kWorkspaceAlignment, that stays valid until the work is done.
   std::span<std::byte> workspace;
-  /// Only for `workspace_bytes`: an operation checks its arguments, stores the size, and returns.
+  /// Internal to `workspace_bytes`. If set, an operation only checks its arguments and stores the
+  /// workspace size here.
   std::size_t* needed_workspace_bytes = nullptr;
 };
 

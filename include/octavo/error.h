@@ -1,4 +1,4 @@
-// What Octavo throws. A message names the operation, what came and what was wanted.
+// Octavo's exceptions. A message names the operation, the value received and the one expected.
 #pragma once
 
 #include <stdexcept>

@@ -11,10 +11,9 @@ namespace octavo {
 struct MatmulOptions {
   /// One row of N values, in any of the output's three dtypes, added in float32.
   std::optional<View> bias;
-  /// Let the tensor cores keep the whole sum, in about 14 bits.
+  /// Accumulate all of K in the tensor cores, which keep only about 14 bits.
   bool fast_accumulation = false;
-  /// One float32 value, for an FP8 output and only then. The result is quantized with it as the
-  /// given scale.
+  /// The result's scale: one float32 value. Set it if and only if the output is FP8.
   std::optional<View> out_scale = {};
 };
 

@@ -9,7 +9,7 @@ namespace octavo {
 
 /// Which elements share a scale. Tiles and blocks at a matrix's edge are partial.
 enum class Granularity : std::uint8_t {
-  tensor,       ///< all of them, across the whole stack
+  tensor,       ///< the whole stack
   row,          ///< a row
   column,       ///< a column
   row_tile,     ///< 1 row by 128 columns

@@ -23,8 +23,8 @@ struct Shape {
   constexpr bool operator==(const Shape&) const = default;
 };
 
-/// In elements. The stride of an axis of length 1 is never used. A view that is only read may
-/// repeat elements; in one that is written, no rows, columns or matrices may overlap.
+/// Strides in elements. The stride of an axis of length 1 is never used. A view that is only read
+/// may repeat elements; in one that is written, no rows, columns or matrices may overlap.
 struct Strides {
   std::int64_t batch = 0;
   std::int64_t row = 0;

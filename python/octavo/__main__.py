@@ -1,4 +1,4 @@
-from octavo._cli import main
+from octavo._tools.cli import main
 
 if __name__ == "__main__":
     main()

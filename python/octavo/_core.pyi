@@ -24,6 +24,12 @@ class Activation(enum.Enum):
     relu2 = 3
     relu = 4
 
+class MlpForm(enum.Enum):
+    gated = 0
+    plain = 1
+    gate_up = 2
+    up_gate = 3
+
 class SparseActivation(enum.Enum):
     identity = 0
     relu2 = 1
@@ -32,33 +38,42 @@ class Keep(enum.Enum):
     magnitude = 0
     value = 1
 
+MAX_PROJECTIONS: int
 FUSED_WIDTH_MULTIPLE: int
-MOST_NORM_FEATURES: int
-MOST_GATED_FEATURES: int
-MOST_GROUPS: int
+MAX_NORM_FEATURES: int
+MAX_GATED_FEATURES: int
+MAX_GROUPS: int
 SPARSE_GROUP: int
 SPARSE_KEPT: int
-SPARSE_STEP_LENGTH: int
-STEP_METADATA_BYTES: int
 
 _Maybe: TypeAlias = Tensor | None
-# weight, epsilon, weight_offset, inverse_rms
-_Norm: TypeAlias = tuple[Tensor, float, float, _Maybe]
-# x, x_codes, x_scale, norm, (amax_limit, a given scale for x) if the layers are frozen
-_ForwardInput: TypeAlias = tuple[Tensor, _Maybe, _Maybe, _Norm | None, tuple[float, _Maybe] | None]
-# weight, bias, y, weight_scale
+_Size: TypeAlias = int  # or a SymInt
+# a BlockShape, codes, scales
+_Saved: TypeAlias = tuple[tuple[object, ...], _Maybe, _Maybe]
+# weight, bias, epsilon, weight_offset, is_centered
+_Norm: TypeAlias = tuple[_Maybe, _Maybe, float, float, bool]
+# the residual, and the multiplier of what is added to it
+_Residual: TypeAlias = tuple[Tensor, float]
+# activation, form, gate's output or the joined one, up's
+_Gate: TypeAlias = tuple[Activation, MlpForm, _Maybe, _Maybe]
+# x, norm, and for frozen layers a bound on the amax of x and a given scale for it
+_ForwardInput: TypeAlias = tuple[Tensor, _Norm | None, float | None, _Maybe]
+# weight, its scale if it is FP8, bias, y
 _ForwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
-# x_gradient, x_codes, x_scale, (norm, x, the gradient of the norm's weight)
-_BackwardInput: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, tuple[_Norm, Tensor, _Maybe] | None]
-# weight, weight_scale, weight_gradient, bias_gradient
+# x_gradient, (x, norm, the gradients of its weight and its bias, the skip gradient)
+_BackwardInput: TypeAlias = tuple[
+    _Maybe, tuple[Tensor, _Norm | None, _Maybe, _Maybe, _Maybe] | None
+]
+# weight, its scale if it is FP8, weight_gradient, bias_gradient
 _BackwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
-# indices, weights (a vector), choices of a token, expert count
-_Choices: TypeAlias = tuple[Tensor, Tensor, int, int]
+# indices, weights (a vector), choices of a token
+_Choices: TypeAlias = tuple[Tensor, Tensor, int]
 # data, metadata, scale, columns
 _Sparse: TypeAlias = tuple[Tensor, Tensor, Tensor, int]
 
 def built_with_cuda() -> bool: ...
-def can_read(types: tuple[type, ...], tensors: list[object], /) -> bool: ...
+def signature(types: tuple[type, ...], tensors: tuple[object, ...], /) -> bytes | None: ...
+def substitute(pattern: object, values: tuple[object, ...], /) -> tuple[object, ...]: ...
 def quantize(
     host: ModuleType,
     x: Tensor,
@@ -99,6 +114,7 @@ def matmul(
     saturates_infinities: bool,
 ) -> None: ...
 def copy_codes(host: ModuleType, codes: Tensor, out: Tensor, /) -> None: ...
+def sparse_sizes(rows: _Size, columns: _Size, /) -> tuple[int, int]: ...
 def sparsify(
     host: ModuleType,
     x: Tensor,
@@ -118,42 +134,70 @@ def matmul_sparse(
     out: Tensor,
     fast_accumulation: bool,
 ) -> None: ...
+def saved_sizes(block: tuple[object, ...], is_symbolic: bool, /) -> tuple[int, int]: ...
 def project_forward(
     host: ModuleType,
-    recipe: Recipe,
+    saved: _Saved,
     input: _ForwardInput,
     layers: tuple[_ForwardLayer, ...],
     offsets: _Maybe = None,
+    residual: _Residual | None = None,  # of the first layer
 ) -> None: ...
 def project_backward(
     host: ModuleType,
-    recipe: Recipe,
+    saved: _Saved,
     input: _BackwardInput,
     layers: tuple[_BackwardLayer, ...],
-    gradients: tuple[Tensor, ...],
+    gradients: tuple[_Maybe, ...],
     offsets: _Maybe = None,
+    multiplier: float = 1.0,
 ) -> None: ...
 def gated_mlp_forward(
     host: ModuleType,
-    recipe: Recipe,
+    saved: _Saved,
     input: _ForwardInput,
     layers: tuple[_ForwardLayer, ...],
-    product: tuple[Activation, _Maybe],  # and its scale
+    activation: Activation,
     choices: _Choices | None = None,
     counts: _Maybe = None,
+    form: MlpForm = MlpForm.gated,
+    residual: _Residual | None = None,
 ) -> None: ...
 def gated_mlp_backward(
     host: ModuleType,
-    recipe: Recipe,
+    saved: _Saved,
     input: _BackwardInput,
     layers: tuple[_BackwardLayer, ...],
-    product: tuple[Activation, _Maybe, _Maybe, _Maybe],  # and its scale, gate's and up's outputs
+    product: _Gate,
     gradient: Tensor,
     choices: _Choices | None = None,
     choice_weight_gradient: _Maybe = None,
+    multiplier: float = 1.0,
+) -> None: ...
+def norm_forward(
+    host: ModuleType,
+    x: Tensor,
+    norm: _Norm,
+    statistics: Tensor,
+    residual: _Residual | None,
+    y: Tensor,
+) -> None: ...
+def norm_backward(
+    host: ModuleType,
+    x: Tensor,
+    norm: _Norm,
+    statistics: Tensor,
+    incoming: tuple[Tensor, float, _Maybe],  # the gradient, its multiplier, the skip gradient
+    gradients: tuple[_Maybe, _Maybe, _Maybe],  # of x, the weight and the bias
+    /,
+) -> None: ...
+def gate_forward(host: ModuleType, gate: _Gate, y: Tensor, /) -> None: ...
+def gate_backward(
+    host: ModuleType, gate: _Gate, gradient: Tensor, gradients: tuple[_Maybe, _Maybe], /
 ) -> None: ...
 def sparse_mlp_forward(
     host: ModuleType,
+    saved: _Saved,
     input: _ForwardInput,
     layers: tuple[_ForwardLayer, _ForwardLayer],
     activation: _Sparse,
@@ -162,6 +206,7 @@ def sparse_mlp_forward(
 ) -> None: ...
 def sparse_mlp_backward(
     host: ModuleType,
+    saved: _Saved,
     input: _BackwardInput,
     layers: tuple[_BackwardLayer, _BackwardLayer],
     activation: _Sparse | None,
@@ -189,6 +234,36 @@ def multiply_grouped(
     /,
 ) -> None: ...
 
+# weight, bias, epsilon, weight_offset, is_centered
+_HeadNorm: TypeAlias = tuple[_Maybe, _Maybe, float, float, bool]
+# cos, sin, pairs, half_tables
+_Rotation: TypeAlias = tuple[Tensor, Tensor, bool, bool]
+# x, its norm, y
+_ForwardHeads: TypeAlias = tuple[Tensor, _HeadNorm | None, Tensor]
+# x, its norm, the gradient of y, and the gradients of x, the weight and the bias
+_BackwardHeads: TypeAlias = tuple[_Maybe, _HeadNorm | None, Tensor, _Maybe, _Maybe, _Maybe]
+
+def can_rotate(head_size: int, rotary_size: int, heads: int, over_all_heads: bool, /) -> bool: ...
+def rotary_forward(
+    host: ModuleType,
+    tensors: tuple[_ForwardHeads, ...],
+    rotation: _Rotation | None,
+    over_all_heads: bool,
+    /,
+) -> None: ...
+def rotary_backward(
+    host: ModuleType,
+    tensors: tuple[_BackwardHeads, ...],
+    rotation: _Rotation | None,
+    over_all_heads: bool,
+    /,
+) -> None: ...
+
+class Weights(enum.Enum):
+    trained = 0
+    fixed = 1
+    frozen = 2
+
 class Prediction:
     speedup: float
     gains: bool
@@ -204,12 +279,24 @@ def predict_projections(
     out_features: list[int],
     normalized: bool,
     input_is_kept: bool,
+    weights: Weights = Weights.trained,
 ) -> Prediction: ...
 def predict_gated_mlp(
-    recipe: Recipe, tokens: int, features: int, hidden_features: int, normalized: bool
+    recipe: Recipe,
+    tokens: int,
+    features: int,
+    hidden_features: int,
+    normalized: bool,
+    is_gated: bool = True,
+    weights: Weights = Weights.trained,
 ) -> Prediction: ...
 def predict_grouped_layer(
-    recipe: Recipe, rows: int, groups: int, in_features: int, out_features: int
+    recipe: Recipe,
+    rows: int,
+    groups: int,
+    in_features: int,
+    out_features: int,
+    weights: Weights = Weights.trained,
 ) -> Prediction: ...
 def predict_experts(
     recipe: Recipe,
@@ -220,6 +307,7 @@ def predict_experts(
     hidden_features: int,
     gated: bool,
     fused: bool,
+    weights: Weights = Weights.trained,
 ) -> Prediction: ...
 def calibration_cards() -> list[str]: ...
 def expert_calibration_cards() -> list[str]: ...
@@ -233,7 +321,12 @@ def projections_work(
     recipe: Recipe | None, tokens: int, in_features: int, out_features: list[int], normalized: bool
 ) -> StepWork: ...
 def gated_mlp_work(
-    recipe: Recipe | None, tokens: int, features: int, hidden_features: int, normalized: bool
+    recipe: Recipe | None,
+    tokens: int,
+    features: int,
+    hidden_features: int,
+    normalized: bool,
+    is_gated: bool = True,
 ) -> StepWork: ...
 def grouped_layer_work(
     recipe: Recipe | None, rows: int, groups: int, in_features: int, out_features: int

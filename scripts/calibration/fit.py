@@ -1,4 +1,4 @@
-"""Finds the factors with which the core's formulas come closest to the measured times."""
+"""Finds the factors with which the core's cost model comes closest to the measured times."""
 
 import math
 import statistics
@@ -14,10 +14,10 @@ from octavo import _core
 
 Vector = NDArray[np.float64]
 
-# A factor of e costs as much as one time that is off by this share. It holds where they start the
-# factors that the measurements say little about.
+# Regularization: moving a factor by e costs as much as one time that is off by this share. So the
+# factors that the measurements say little about stay near their starting values.
 _PULL_TO_START = 0.05
-# Beyond this share an error counts in proportion, not squared: a disturbed time bends little.
+# Huber's loss: beyond this share an error counts linearly, so an outlier moves the fit little.
 _OUTLIER = 0.05
 _STEPS = 60
 _STEP_LENGTH = 0.3
@@ -53,7 +53,7 @@ def _host_scales(machines: Sequence[Machine], host_bound: Sequence[Subject]) -> 
 
 
 def _minimize(errors: Callable[[Vector], Vector], count: int) -> Vector:
-    """Gauss-Newton from zero, in short steps because a step's time has a corner."""
+    """Gauss-Newton from zero, in short steps because the predicted time isn't smooth."""
     point, identity = np.zeros(count), np.eye(count)
     for _ in range(_STEPS):
         here = errors(point)
@@ -87,7 +87,7 @@ def _fit_method(
 
 
 def fit(machines: Sequence[Machine]) -> Fit:
-    """Cards share the device's factors. Hosts share theirs up to a scale."""
+    """Fits one set of device factors for all cards, and host factors up to a scale a host."""
     scales = _host_scales(machines, HOST_BOUND)
     terms = HOST_BOUND[0].work(METHODS[0])
     nominal = Factors(dict.fromkeys(terms.device, 1), dict.fromkeys(terms.host, 1))
@@ -95,7 +95,7 @@ def fit(machines: Sequence[Machine]) -> Fit:
 
 
 def fit_experts(machines: Sequence[Machine], dense: Fit) -> Fit:
-    """Starts from the dense layers' factors, which stay if there are no measurements."""
+    """Fits the experts' factors, starting from the dense ones, which stay if there is no data."""
     starts = {method: dense.factors[method] for method in EXPERT_METHODS}
     if not machines:
         return Fit(starts, [])

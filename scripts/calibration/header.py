@@ -36,7 +36,7 @@ inline constexpr std::array<const char*, 0> kExpertCards{};"""
 
 
 class Part(NamedTuple):
-    """The dense layers', or the experts'."""
+    """One part of the header: the factors of dense layers, or of experts."""
 
     cards: Sequence[str]
     factors: Mapping[str, Factors]

@@ -7,9 +7,9 @@ from dataclasses import asdict, astuple, dataclass, field, fields
 from typing import Any, ClassVar
 
 from octavo import _core
-from octavo._bench.mixtures import Sizes
-from octavo._bench.suites import grouped_layer
-from octavo._recipe import RECIPES
+from octavo._layers.recipe import RECIPES
+from octavo._tools.bench.mixtures import Sizes
+from octavo._tools.bench.suites import grouped_layer
 
 BF16 = "bf16"
 METHODS = (BF16, *RECIPES)
@@ -71,7 +71,7 @@ class GroupedLayer:
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated ones, of which each token goes to `top`."""
+    """Gated experts, of which each token goes to `top`."""
 
     methods: ClassVar[tuple[str, ...]] = EXPERT_METHODS
 
@@ -121,7 +121,7 @@ class Machine:
         return not all(isinstance(block, Block) for block in self.seconds)
 
     def to_json(self) -> str:
-        """With a line for each block."""
+        """The measurements as JSON, with a line for each block."""
         lines = ",\n".join(
             json.dumps({**asdict(block), "seconds": seconds})
             for block, seconds in self.seconds.items()

@@ -101,9 +101,9 @@ CHECKED_LAYERS = 30
 CHECKED_EXPERTS = 10
 _TOKENS = (1024, 65536)
 _WIDTHS = (768, 16384)
-# That of (16384, 4096, 14336). Larger layers take long, and gain about as much.
-_MOST_MULTIPLICATIONS = 10**12
-_MOST_EXPERT_WEIGHTS = 15 * 10**8
+# The work of (16384, 4096, 14336). Larger layers take long, and gain about as much.
+_MAX_MULTIPLICATIONS = 10**12
+_MAX_EXPERT_WEIGHTS = 15 * 10**8
 
 
 def _size(generator: random.Random, least: int, most: int) -> int:
@@ -116,7 +116,7 @@ def unseen_layers(seed: int) -> list[Block]:
     layers: set[Block] = set()
     while len(layers) < CHECKED_LAYERS:
         layer = _layer(size(*_TOKENS), size(*_WIDTHS), size(*_WIDTHS))
-        if layer not in CALIBRATION and math.prod(layer.shape) <= _MOST_MULTIPLICATIONS:
+        if layer not in CALIBRATION and math.prod(layer.shape) <= _MAX_MULTIPLICATIONS:
             layers.add(layer)
     return sorted(layers, key=lambda layer: (math.prod(layer.shape), layer.shape))
 
@@ -132,7 +132,7 @@ def unseen_experts(seed: int) -> list[Experts]:
             count, top, size(128, 2048) * count // top, size(1024, 8192), size(512, 16384)
         )
         weights = block.sizes.weights_each
-        is_brief = block.sizes.rows * weights <= 2 * _MOST_MULTIPLICATIONS
-        if is_brief and count * weights <= _MOST_EXPERT_WEIGHTS and block not in EXPERT_CALIBRATION:
+        is_quick = block.sizes.rows * weights <= 2 * _MAX_MULTIPLICATIONS
+        if is_quick and count * weights <= _MAX_EXPERT_WEIGHTS and block not in EXPERT_CALIBRATION:
             blocks.add(block)
     return sorted(blocks, key=lambda block: (block.sizes.operations, block.sizes))

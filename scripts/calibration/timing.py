@@ -9,22 +9,15 @@ from torch import Tensor
 from torch.nn import Linear, Module, ModuleList, Parameter
 from torch.nn.functional import silu
 
+import octavo
 from calibration.measurements import BF16, Block, Experts, GroupedLayer, Subject
-from octavo._bench.harness import measure
-from octavo._bench.reference import check_close
-from octavo._bench.routed_experts import experts_case
-from octavo._bench.suite import (
-    BRIEF_TURN_SECONDS,
-    SHORT_TURN_SECONDS,
-    Case,
-    Contender,
-    Decibels,
-    Trial,
-)
-from octavo._bench.suites.grouped_layer import balanced_case
-from octavo._bench.suites.linear import layer_case, layer_count
-from octavo._bench.timers import Outputs, WallClock
-from octavo._fused import Norm, gated_mlp, project
+from octavo._tools.bench.harness import measure
+from octavo._tools.bench.reference import check_close
+from octavo._tools.bench.routed_experts import experts_case
+from octavo._tools.bench.suite import Case, Contender, Decibels, Trial
+from octavo._tools.bench.suites.grouped_layer import balanced_case
+from octavo._tools.bench.suites.linear import layer_case, layer_count
+from octavo._tools.bench.timers import SHORT_TURN_SECONDS, SHORTEST_TURN_SECONDS, Outputs, WallClock
 
 _EPSILON = 1e-6
 _CHECKED_ROWS = 64
@@ -32,40 +25,40 @@ _CHECKED_ROWS = 64
 _FLOOR_DB = 15
 
 
+class RmsNorm(Module):
+    """As transformers writes it."""
+
+    def __init__(self, features: int, device: torch.device) -> None:
+        super().__init__()
+        self.weight = Parameter(torch.ones(features, dtype=torch.bfloat16, device=device))
+        self.epsilon = _EPSILON
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        inverse_rms = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.epsilon)
+        return self.weight * (wide * inverse_rms).to(x.dtype)
+
+
 class BlockModule(Module):
-    """A block, which runs as transformers writes it or fused in a recipe."""
+    """In a recipe it is converted, so that the host's time includes finding the block."""
 
     def __init__(self, block: Block, method: str, device: torch.device) -> None:
         super().__init__()
-        self.block, self.method = block, method
+        self.is_gated = block.gated
         sizes = [(block.features, width) for width in block.widths]
         if block.gated:
             sizes = [sizes[0], sizes[0], sizes[0][::-1]]
         self.layers = ModuleList(Linear(*size, False, device, torch.bfloat16) for size in sizes)
-        ones = torch.ones(block.features, dtype=torch.bfloat16, device=device)
-        self.norm_weight = Parameter(ones) if block.normalized else None
+        self.norm = RmsNorm(block.features, device) if block.normalized else None
+        if method != BF16:
+            octavo.convert(self, method, force=True)
 
     def forward(self, x: Tensor) -> Outputs:
-        return self.plain(x) if self.method == BF16 else self.fused(x)
-
-    def plain(self, x: Tensor) -> Outputs:
-        if self.norm_weight is not None:
-            wide = x.float()
-            inverse_rms = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + _EPSILON)
-            x = self.norm_weight * (wide * inverse_rms).to(x.dtype)
-        if not self.block.gated:
+        x = x if self.norm is None else self.norm(x)
+        if not self.is_gated:
             return tuple(layer(x) for layer in self.layers)
         gate, up, down = self.layers
         return (down(silu(gate(x)) * up(x)),)
-
-    def fused(self, x: Tensor) -> Outputs:
-        weights: list[Tensor] = [layer.weight for layer in self.layers]  # type: ignore[misc]
-        biases = [None] * len(weights)
-        norm = None if self.norm_weight is None else Norm(self.norm_weight, _EPSILON)
-        if not self.block.gated:
-            return project(x, weights, biases, norm=norm, recipe=self.method)
-        y = gated_mlp(x, weights, biases, norm=norm, activation="silu", recipe=self.method)
-        return (y,)
 
 
 def _trial(block: Block, method: str, device: torch.device) -> Trial:
@@ -84,7 +77,8 @@ def _trial(block: Block, method: str, device: torch.device) -> Trial:
     def check(outputs: Outputs) -> Decibels:
         rows = slice(None, None, max(block.tokens // _CHECKED_ROWS, 1))
         x = inputs[0][rows].detach().requires_grad_()
-        expected = copies[0].plain(x)
+        with octavo.disabled(copies[0]):
+            expected = copies[0](x)
         gradients = [gradient[rows] for gradient in incoming[: len(expected)]]
         (x_gradient,) = torch.autograd.grad(expected, x, gradients)
         return {
@@ -109,7 +103,7 @@ def time_block(block: Subject, recipes: Sequence[str], device: torch.device) -> 
             Contender(names[each], partial(_trial, block, each, device)) for each in names
         ]
         case = Case(block.shape, 0, contenders)
-    turn_seconds = SHORT_TURN_SECONDS if isinstance(block, Block) else BRIEF_TURN_SECONDS
+    turn_seconds = SHORT_TURN_SECONDS if isinstance(block, Block) else SHORTEST_TURN_SECONDS
     result = measure(case, device, WallClock, turn_seconds)
     if result.left_out:
         raise RuntimeError(f"bf16 at {block}: {result.left_out[BF16]}")

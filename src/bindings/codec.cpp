@@ -16,7 +16,7 @@ codec::Direction direction_of(bool backward) {
 }
 
 Workspace workspace_to_encode(std::int64_t columns) {
-  return columns <= kMostColumnsWithoutWorkspace ? Workspace::none : Workspace::measured;
+  return columns <= kMaxColumnsWithoutWorkspace ? Workspace::none : Workspace::measured;
 }
 
 void encode(handle host, handle x, handle payload, bool backward) {

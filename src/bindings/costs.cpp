@@ -21,37 +21,48 @@ namespace nb = nanobind;
 using nb::literals::operator""_a;
 using Size = std::int64_t;
 
-// The tiles of a product of such sizes can still be counted in 64 bits.
-constexpr Size kLargestSize = Size{1} << 32;
+// Up to this size, a product's tiles can be counted in 64 bits.
+constexpr Size kMaxSize = Size{1} << 32;
 
 Size checked(const char* name, Size size) {
-  if (size >= 0 && size <= kLargestSize) return size;
+  if (size >= 0 && size <= kMaxSize) return size;
   throw ValueError(std::string("octavo's cost model: ") + name + " is " + std::to_string(size) +
-                   ", but must be 0 to " + std::to_string(kLargestSize));
+                   ", but must be 0 to " + std::to_string(kMaxSize));
 }
 
 Projections projections(Size tokens, Size in_features, const std::vector<Size>& out_features,
-                        bool normalized, bool input_is_kept) {
+                        bool normalized, bool input_is_kept, Weights weights = Weights::trained) {
   if (out_features.empty()) {
     throw ValueError("octavo's cost model: out_features is empty, but must hold a width");
   }
   for (const Size width : out_features) checked("out_features", width);
-  return {checked("tokens", tokens), checked("in_features", in_features), out_features, normalized,
-          input_is_kept};
+  return {checked("tokens", tokens),
+          checked("in_features", in_features),
+          out_features,
+          normalized,
+          input_is_kept,
+          weights};
 }
 
-GatedMlpShape gated_mlp(Size tokens, Size features, Size hidden_features, bool normalized) {
-  return {checked("tokens", tokens), checked("features", features),
-          checked("hidden_features", hidden_features), normalized};
+GatedMlpShape gated_mlp(Size tokens, Size features, Size hidden_features, bool normalized,
+                        bool is_gated, Weights weights = Weights::trained) {
+  return {checked("tokens", tokens),
+          checked("features", features),
+          checked("hidden_features", hidden_features),
+          normalized,
+          is_gated,
+          weights};
 }
 
-GroupedLayerShape grouped_layer(Size rows, Size groups, Size in_features, Size out_features) {
+GroupedLayerShape grouped_layer(Size rows, Size groups, Size in_features, Size out_features,
+                                Weights weights = Weights::trained) {
   return {checked("rows", rows), checked("groups", groups), checked("in_features", in_features),
-          checked("out_features", out_features)};
+          checked("out_features", out_features), weights};
 }
 
 ExpertsShape experts_block(Size tokens, Size experts, Size experts_per_token, Size features,
-                           Size hidden_features, bool gated, bool fused) {
+                           Size hidden_features, bool gated, bool fused,
+                           Weights weights = Weights::trained) {
   if (fused && !gated) throw ValueError("octavo's cost model: only gated experts can be fused");
   const ExpertsForm unfused = gated ? ExpertsForm::composed : ExpertsForm::ungated;
   return {checked("tokens", tokens),
@@ -59,7 +70,8 @@ ExpertsShape experts_block(Size tokens, Size experts, Size experts_per_token, Si
           checked("experts_per_token", experts_per_token),
           checked("features", features),
           checked("hidden_features", hidden_features),
-          fused ? ExpertsForm::fused : unfused};
+          fused ? ExpertsForm::fused : unfused,
+          weights};
 }
 
 template <typename MaybeRecipe>
@@ -76,6 +88,10 @@ nb::int_ whole_bytes(const Prediction& prediction) {
 }
 
 void define_predictions(nb::module_& module) {
+  nb::enum_<Weights>(module, "Weights")
+      .value("trained", Weights::trained)
+      .value("fixed", Weights::fixed)
+      .value("frozen", Weights::frozen);
   nb::class_<Prediction>(module, "Prediction")
       .def_prop_ro("speedup", &Prediction::speedup)
       .def_ro("gains", &Prediction::gains)
@@ -86,36 +102,41 @@ void define_predictions(nb::module_& module) {
   module.def(
       "predict_projections",
       [](Recipe recipe, Size tokens, Size in, const std::vector<Size>& out, bool normalized,
-         bool is_kept) {
-        return predict(projections(tokens, in, out, normalized, is_kept), recipe);
+         bool is_kept, Weights weights) {
+        return predict(projections(tokens, in, out, normalized, is_kept, weights), recipe);
       },
-      "recipe"_a, "tokens"_a, "in_features"_a, "out_features"_a, "normalized"_a, "input_is_kept"_a);
+      "recipe"_a, "tokens"_a, "in_features"_a, "out_features"_a, "normalized"_a, "input_is_kept"_a,
+      "weights"_a = Weights::trained);
   module.def(
       "predict_gated_mlp",
-      [](Recipe recipe, Size tokens, Size features, Size hidden, bool normalized) {
-        return predict(gated_mlp(tokens, features, hidden, normalized), recipe);
+      [](Recipe recipe, Size tokens, Size features, Size hidden, bool normalized, bool is_gated,
+         Weights weights) {
+        return predict(gated_mlp(tokens, features, hidden, normalized, is_gated, weights), recipe);
       },
-      "recipe"_a, "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a);
+      "recipe"_a, "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a,
+      "is_gated"_a = true, "weights"_a = Weights::trained);
   module.def(
       "predict_grouped_layer",
-      [](Recipe recipe, Size rows, Size groups, Size in, Size out) {
-        return predict(grouped_layer(rows, groups, in, out), for_groups(recipe));
+      [](Recipe recipe, Size rows, Size groups, Size in, Size out, Weights weights) {
+        return predict(grouped_layer(rows, groups, in, out, weights), for_groups(recipe));
       },
-      "recipe"_a, "rows"_a, "groups"_a, "in_features"_a, "out_features"_a);
+      "recipe"_a, "rows"_a, "groups"_a, "in_features"_a, "out_features"_a,
+      "weights"_a = Weights::trained);
   module.def(
       "predict_experts",
       [](Recipe recipe, Size tokens, Size experts, Size per_token, Size features, Size hidden,
-         bool gated, bool fused) {
-        return predict(experts_block(tokens, experts, per_token, features, hidden, gated, fused),
-                       for_groups(recipe));
+         bool gated, bool fused, Weights weights) {
+        return predict(
+            experts_block(tokens, experts, per_token, features, hidden, gated, fused, weights),
+            for_groups(recipe));
       },
       "recipe"_a, "tokens"_a, "experts"_a, "experts_per_token"_a, "features"_a, "hidden_features"_a,
-      "gated"_a, "fused"_a);
+      "gated"_a, "fused"_a, "weights"_a = Weights::trained);
   module.def("calibration_cards", calibration_cards);
   module.def("expert_calibration_cards", expert_calibration_cards);
 }
 
-// Terms cross as dicts, in the order of their members.
+// Terms go to and from Python as dicts, in the order of their members.
 constexpr std::array kDeviceTerms{std::pair{"arithmetic", &DeviceTerms::arithmetic},
                                   std::pair{"stalls", &DeviceTerms::stalls},
                                   std::pair{"copies", &DeviceTerms::copies},
@@ -160,10 +181,12 @@ void define_work(nb::module_& module) {
       "recipe"_a.none(), "tokens"_a, "in_features"_a, "out_features"_a, "normalized"_a);
   module.def(
       "gated_mlp_work",
-      [](std::optional<Recipe> recipe, Size tokens, Size features, Size hidden, bool normalized) {
-        return step_work(gated_mlp(tokens, features, hidden, normalized), recipe);
+      [](std::optional<Recipe> recipe, Size tokens, Size features, Size hidden, bool normalized,
+         bool is_gated) {
+        return step_work(gated_mlp(tokens, features, hidden, normalized, is_gated), recipe);
       },
-      "recipe"_a.none(), "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a);
+      "recipe"_a.none(), "tokens"_a, "features"_a, "hidden_features"_a, "normalized"_a,
+      "is_gated"_a = true);
   module.def(
       "grouped_layer_work",
       [](std::optional<Recipe> recipe, Size rows, Size groups, Size in, Size out) {

@@ -7,6 +7,8 @@
 #include "bindings/costs.h"
 #include "bindings/graph.h"
 #include "bindings/layers.h"
+#include "bindings/replay.h"
+#include "bindings/rotary.h"
 #include "bindings/sparse.h"
 #include "bindings/tensors.h"
 #include "octavo/quantize.h"
@@ -87,7 +89,7 @@ void define(nb::module_& module) {
       .value("block", Granularity::block);
 
   module.def("built_with_cuda", built_with_cuda);
-  module.def("can_read", can_read);
+  define_replay(module);
   module.def("quantize", quantize_tensor);
   module.def("dequantize", dequantize_tensor);
   define_codec(module);
@@ -98,6 +100,7 @@ void define(nb::module_& module) {
   module.def("copy_codes", copy_tensor_of_codes);
   define_sparse(module);
   define_layers(module);
+  define_rotary(module);
   define_costs(module);
   define_graph(module);
 }

@@ -1,5 +1,6 @@
 #include "bindings/sparse.h"
 
+#include "bindings/symbolic_size.h"
 #include "bindings/tensors.h"
 #include "ops/sparse.h"
 #include "plan/sparse_matrix.h"
@@ -10,6 +11,12 @@ namespace {
 namespace nb = nanobind;
 using nb::handle;
 using nb::literals::operator""_a;
+
+nb::tuple sparse_sizes(const nb::object& rows, const nb::object& columns) {
+  const SymbolicSize width(columns);
+  return nb::make_tuple(kept_columns(width).value(),
+                        metadata_bytes(SymbolicSize(rows), width).value());
+}
 
 void sparsify_tensor(handle host, handle x, handle out, SparseActivation activation, Keep keep,
                      bool scale_is_given) {
@@ -54,9 +61,8 @@ void define_sparse(nb::module_& module) {
   nb::enum_<Keep>(module, "Keep").value("magnitude", Keep::magnitude).value("value", Keep::value);
   module.attr("SPARSE_GROUP") = kSparseGroup;
   module.attr("SPARSE_KEPT") = kSparseKept;
-  module.attr("SPARSE_STEP_LENGTH") = kSparseStepLength;
-  module.attr("STEP_METADATA_BYTES") = kStepMetadataBytes;
 
+  module.def("sparse_sizes", sparse_sizes);
   module.def("sparsify", sparsify_tensor);
   module.def("dequantize_sparse", dequantize_sparse);
   module.def("matmul_sparse", multiply_sparse, "host"_a, "sparse"_a, "dense"_a, "is_transposed"_a,

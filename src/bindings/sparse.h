@@ -4,7 +4,7 @@
 
 namespace octavo::bindings {
 
-/// Adds sparsify, dequantize_sparse and matmul_sparse.
+/// Adds sparse_sizes, sparsify, dequantize_sparse and matmul_sparse.
 void define_sparse(nanobind::module_& module);
 
 }  // namespace octavo::bindings

@@ -63,14 +63,7 @@ const DLPackExchangeAPI* exchange_of(nb::handle type) {
   return static_cast<const DLPackExchangeAPI*>(exchange);
 }
 
-bool lies_in_memory(nb::handle tensor) {
-  const DLPackExchangeAPI* exchange = exchange_of(tensor.type());
-  if (exchange == nullptr || exchange->header.version.major != DLPACK_MAJOR_VERSION) return false;
-  DLTensor described{};
-  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
-    PyErr_Clear();  // such as a sparse or a meta tensor
-    return false;
-  }
+bool lies_in_memory(nb::handle tensor, const DLTensor& described) {
   const auto address = reinterpret_cast<std::uintptr_t>(address_of(described));
   const auto element_bytes = ceil_div<std::uintptr_t>(described.dtype.bits, CHAR_BIT);
   // DLPack doesn't tell of a negation that is still to be applied.
@@ -81,13 +74,15 @@ bool lies_in_memory(nb::handle tensor) {
 
 }  // namespace
 
-bool can_read(const nb::tuple& types, const nb::list& tensors) {
-  for (const nb::handle tensor : tensors) {
-    bool is_plain = false;
-    for (const nb::handle type : types) is_plain = is_plain || type.is(tensor.type());
-    if (!is_plain || !lies_in_memory(tensor)) return false;
+std::optional<DLTensor> describe_if_readable(nb::handle tensor) {
+  const DLPackExchangeAPI* exchange = exchange_of(tensor.type());
+  if (exchange == nullptr || exchange->header.version.major != DLPACK_MAJOR_VERSION) return {};
+  DLTensor described{};
+  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();  // such as a sparse or a meta tensor
+    return {};
   }
-  return true;
+  return lies_in_memory(tensor, described) ? std::optional(described) : std::nullopt;
 }
 
 void Tensors::find_exchange(std::string_view name, nb::handle tensor) {
@@ -114,6 +109,9 @@ DLTensor Tensors::describe(std::string_view name, nb::handle tensor) {
     check_.fail(name, " is on ", attribute_text(tensor, "device"),
                 ", but must be on the CPU or a CUDA device");
   }
+  if (!lies_in_memory(tensor, described)) {
+    check_.fail(name, " has no memory that can be read as it lies; pass a clone of it");
+  }
   if (!first_) {
     first_ = tensor;
     first_name_ = name;
@@ -123,18 +121,26 @@ DLTensor Tensors::describe(std::string_view name, nb::handle tensor) {
     check_.fail(name, " is on ", attribute_text(tensor, "device"), ", but ", first_name_, " is on ",
                 attribute_text(first_, "device"), "; move them to one device");
   }
+  depend_on(reinterpret_cast<std::uintptr_t>(name.data()), described.dtype.code,
+            described.dtype.bits,
+            reinterpret_cast<std::uintptr_t>(address_of(described)) % kRowAlignmentBytes);
+  for (int i = 0; i < described.ndim; ++i) depend_on(described.shape[i], described.strides[i]);
   return described;
 }
 
-View Tensors::view_of(std::string_view name, nb::handle tensor, int row_begin) {
-  const DLTensor described = describe(name, tensor);
-  const std::optional<DType> dtype = dtype_of(described.dtype);
+DType Tensors::checked_dtype(std::string_view name, nb::handle tensor, DLDataType given) const {
+  const std::optional<DType> dtype = dtype_of(given);
   if (!dtype) {
     check_.fail<TypeError>(name, " is ", attribute_text(tensor, "dtype"), ", but Octavo takes ",
                            "values in float32, float16 or bfloat16, and codes in float8_e4m3fn or ",
                            "float8_e5m2");
   }
-  return lay_out(name, described, *dtype, row_begin);
+  return *dtype;
+}
+
+View Tensors::view_of(std::string_view name, nb::handle tensor, int row_begin) {
+  const DLTensor described = describe(name, tensor);
+  return lay_out(name, described, checked_dtype(name, tensor, described.dtype), row_begin);
 }
 
 View Tensors::lay_out(std::string_view name, const DLTensor& described, DType dtype,
@@ -158,13 +164,40 @@ View Tensors::stack(std::string_view name, nb::handle tensor) { return view_of(n
 View Tensors::matrix(std::string_view name, nb::handle tensor) { return view_of(name, tensor, 0); }
 
 std::optional<View> Tensors::optional_matrix(std::string_view name, nb::handle tensor) {
+  depend_on(tensor.is_none());
   if (tensor.is_none()) return std::nullopt;
   return matrix(name, tensor);
 }
 
 std::optional<View> Tensors::optional_stack(std::string_view name, nb::handle tensor) {
+  depend_on(tensor.is_none());
   if (tensor.is_none()) return std::nullopt;
   return stack(name, tensor);
+}
+
+HeadsView Tensors::heads(std::string_view name, nb::handle tensor) {
+  const DLTensor described = describe(name, tensor);
+  if (described.ndim != 4) {
+    check_.fail(name, " has ", described.ndim,
+                " dimensions, but must be [batch, tokens, heads, head_size]");
+  }
+  const std::int64_t* const shape = described.shape;
+  const std::int64_t* const strides = described.strides;
+  const View first{address_of(described),
+                   checked_dtype(name, tensor, described.dtype),
+                   {shape[0], shape[1], shape[3]},
+                   {strides[0], strides[1], strides[3]}};
+  return {first, shape[2], strides[2]};
+}
+
+void* Tensors::vector(std::string_view name, nb::handle tensor, DType dtype, std::int64_t length) {
+  const std::optional<View> view = optional_matrix(name, tensor);
+  if (!view) return nullptr;
+  if (view->dtype != dtype || view->shape.columns < length || !is_row_major(*view)) {
+    check_.fail(name, " are ", view->dtype, " of ", view->shape,
+                ", but must be a contiguous vector of ", length, " in ", dtype);
+  }
+  return view->data;
 }
 
 Indices Tensors::indices(std::string_view name, nb::handle tensor) {
@@ -217,12 +250,25 @@ Context Tensors::make_context(nb::handle host) const {
   return context;
 }
 
-nb::object Tensors::attach_workspace(nb::handle host, std::size_t bytes, Context& context) {
+Tensors::Scratch Tensors::attach_workspace(nb::handle host, std::size_t bytes, Context& context) {
   if (bytes == 0) return {};
-  static const nb::handle allocate = interned("workspace");
   // A framework's allocator may align less strictly.
-  nb::object workspace = host.attr(allocate)(first_, bytes + kWorkspaceAlignment);
-  std::byte* const start = address_of(describe("the workspace", workspace));
+  auto length = static_cast<std::int64_t>(bytes + kWorkspaceAlignment);
+  DLTensor wanted{};
+  wanted.device = device_;
+  wanted.ndim = 1;
+  wanted.dtype = {kDLUInt, CHAR_BIT, 1};
+  wanted.shape = &length;
+  const auto keep_message = [](void* kept, const char* /*kind*/, const char* message) {
+    *static_cast<std::string*>(kept) = message;
+  };
+  std::string message;
+  DLManagedTensorVersioned* allocated = nullptr;
+  if (exchange_->managed_tensor_allocator(&wanted, &allocated, &message, keep_message) != 0) {
+    host.attr("out_of_memory")(message.c_str());
+  }
+  Scratch workspace(allocated);
+  std::byte* const start = address_of(workspace->dl_tensor);
   const auto address = reinterpret_cast<std::uintptr_t>(start);
   context.workspace = {start + (round_up(address, kWorkspaceAlignment) - address), bytes};
   return workspace;

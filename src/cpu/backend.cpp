@@ -40,7 +40,7 @@ class CpuBackend final : public Backend {
     cpu::cast_tiles(job, machine_);
   }
 
-  void cast_normalized(const FusedRowJob<RmsNorm>& job) const override {
+  void cast_normalized(const FusedRowJob<RowNorm>& job) const override {
     reset_counters(job.reset);
     cpu::cast_normalized(job, machine_);
   }
@@ -60,6 +60,12 @@ class CpuBackend final : public Backend {
     cpu::cast_gated_gradient(job, machine_);
   }
 
+  void normalize(const NormJob& job) const override { cpu::normalize(job, machine_); }
+
+  void recast_normalized(const NormRecastJob& job) const override {
+    cpu::recast_normalized(job, machine_);
+  }
+
   void find_norm_gradient(const NormGradientJob& job) const override {
     cpu::find_norm_gradient(job, machine_);
   }
@@ -77,6 +83,10 @@ class CpuBackend final : public Backend {
   void dequantize(const DequantizeJob& job) const override { cpu::dequantize(job, machine_); }
 
   void multiply(const GemmJob& job) const override { cpu::multiply(job, machine_); }
+
+  void find_outliers(const FindOutliersJob& job) const override { cpu::find_outliers(job); }
+
+  void add_outliers(const AddOutliersJob& job) const override { cpu::add_outliers(job, machine_); }
 
   void lay_out_groups(const GroupJob& job) const override { cpu::lay_out_groups(job); }
 
@@ -109,6 +119,12 @@ class CpuBackend final : public Backend {
   }
 
   void add_rows(const AddRowsJob& job) const override { cpu::add_rows(job, machine_); }
+
+  void rotate_heads(const RotaryJob& job) const override { cpu::rotate_heads(job, machine_); }
+
+  void find_rotary_gradient(const RotaryGradientJob& job) const override {
+    cpu::find_rotary_gradient(job, machine_);
+  }
 
  private:
   Machine machine_;

@@ -10,11 +10,11 @@
 namespace octavo::cpu {
 namespace {
 
-/// The next row is fetched while this one is encoded, in pieces that don't flood the load queue.
+/// The next row is prefetched while this one is encoded, in pieces that don't flood the load queue.
 constexpr int kPieceLength = 256;
 
-/// Unless it has to find its own amax, a longer row is shared among threads.
-constexpr std::int64_t kLongestSpan = std::int64_t{16} * kRunLength;
+/// A longer row is split among threads, unless the cast has to find the row's amax itself.
+constexpr std::int64_t kMaxSpanLength = std::int64_t{16} * kRunLength;
 
 /// The part of a row that one thread casts.
 struct Span {
@@ -41,7 +41,7 @@ class SpanCast {
             std::clamp(job.buckets.used_columns(job.x.shape, span.row), span.begin, span.end)) {}
 
   void run() {
-    if (job_.only_measures) return raise_shared(entry(form_.amax), find_amax());
+    if (job_.amax_only) return atomic_max(entry(form_.amax), find_amax());
     encode(find_multiplier());
     std::fill(code_at(used_end_), code_at(span_.end), 0);
   }
@@ -55,7 +55,7 @@ class SpanCast {
     return amax;
   }
 
-  /// Also writes the scale and the tag, if they fall to this span.
+  /// Returns the multiplier. The span that starts its group also writes the scale and the tag.
   float find_multiplier() {
     if (form_.source == ScaleSource::given) return 1.0F / entry(form_.scales);
     const bool local = form_.source == ScaleSource::local;
@@ -86,7 +86,8 @@ class SpanCast {
     }
   }
 
-  /// Returns the run's length. A row of one run is thus read once, for its amax and its codes.
+  /// Loads a run unless it is loaded already, and returns its length. A row of one run is thus read
+  /// once, for its amax and its codes.
   int load_run(std::int64_t column) {
     const std::int64_t length = std::min<std::int64_t>(kRunLength, used_end_ - column);
     if (column != loaded_column_) {
@@ -125,7 +126,7 @@ void cast_rows(const RowCastJob& job, const Machine& machine, const RunSource& s
   // Bands run on from one matrix into the next, since the codec's matrices may be one short row.
   const Grid bands{{1, shape.batches * shape.rows, shape.columns},
                    ceil_div<std::int64_t>(kRunLength, shape.columns),
-                   job.form.source == ScaleSource::local ? shape.columns : kLongestSpan};
+                   job.form.source == ScaleSource::local ? shape.columns : kMaxSpanLength};
   for_each_region(bands, machine.threads, [&](const Region& band) {
     Span span{band.row / shape.rows, band.row % shape.rows, band.column,
               band.column + band.columns};

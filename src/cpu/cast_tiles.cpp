@@ -40,7 +40,7 @@ bool writes_scales(const ScaleMap& scales, const Region& region) {
          (region.column == 0 || scales.strides.column != 0);
 }
 
-/// The values that a form's multipliers apply to: `x` itself if it can, or else `scratch`.
+/// Applies the fold and marks infinities, into `scratch`. Returns `x` itself if neither is needed.
 const Tile& prepare(const CastForm& form, const TilePlace& place, const Tile& x, Tile& scratch) {
   const bool given = form.source == ScaleSource::given;
   if (!given && !form.fold) return x;  // NOLINT(*-const-ref-from-parameter): x is no temporary
@@ -58,7 +58,7 @@ const Tile& prepare(const CastForm& form, const TilePlace& place, const Tile& x,
   return scratch;
 }
 
-/// Also writes the scales, unless they are given.
+/// Returns the multipliers, and writes the scales unless they are given.
 TileGroups find_multipliers(const CastForm& form, const TilePlace& place, const Tile& values,
                             const Kernels& kernels) {
   if (form.source == ScaleSource::given) {
@@ -112,6 +112,7 @@ void sum_columns(const TileCastJob& job, const Region& region, const Tile& x) {
   for (int row = 0; row < region.rows; ++row) {
     for (int i = 0; i < region.columns; ++i) sums[i] += x.rows[row][i];
   }
+  for (float& sum : sums) sum *= job.column_sum_gain;
   const View all_sums = View::contiguous(job.tile_column_sums, DType::float32, shape);
   std::copy_n(sums, region.columns,
               all_sums.at<float>(region.batch, region.row / kTileLength, region.column));
@@ -121,10 +122,10 @@ void sum_columns(const TileCastJob& job, const Region& region, const Tile& x) {
 
 void cast_tiles(const TileCastJob& job, const Machine& machine) {
   if (reads_better_transposed(job.x) && job.tile_column_sums == nullptr && !job.groups) {
-    TileCastJob turned = job;
-    turned.x = job.x.transposed();
-    for (CastForm& form : turned.forms) form = form.transposed();
-    return cast_tiles(turned, machine);
+    TileCastJob transposed = job;
+    transposed.x = job.x.transposed();
+    for (CastForm& form : transposed.forms) form = form.transposed();
+    return cast_tiles(transposed, machine);
   }
   for_each_tile(job.x.shape, job.groups, machine.threads, [&](const TilePlace& place) {
     Tile x;

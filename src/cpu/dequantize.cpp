@@ -32,7 +32,7 @@ void find_wire_values(const View& codes, float multiplier, int row, float* value
   });
 }
 
-/// Where the values of a tile's row go. With `starts`, that may be room for only the first of them.
+/// Where the values of a tile's row go. With `starts`, the region may be shorter than the row.
 Region destination(const DequantizeJob& job, const Region& tile, int row) {
   if (job.starts == nullptr) return {tile.batch, tile.row + row, tile.column, 1, tile.columns};
   const std::int64_t* start = job.starts + tile.batch * (job.codes.shape.rows + 1) + tile.row + row;

@@ -23,13 +23,13 @@ void find_in_region(const AmaxJob& job, const Region& region, const Kernels& ker
       kernels.amax_each(values, columns, amaxes);
     }
     for (int i = 0; i < columns; ++i) {
-      raise_shared(*job.amax.at(region.batch, region.row, region.column + i), amaxes[i]);
+      atomic_max(*job.amax.at(region.batch, region.row, region.column + i), amaxes[i]);
     }
   } else {
     for (int row = 0; row < region.rows; ++row) {
       load_row(kernels, x, row, values);
-      raise_shared(*job.amax.at(region.batch, region.row + row, region.column),
-                   kernels.amax(values, columns, 0.0F));
+      atomic_max(*job.amax.at(region.batch, region.row + row, region.column),
+                 kernels.amax(values, columns, 0.0F));
     }
   }
 }

@@ -1,20 +1,20 @@
 // The GPU keeps computed values in registers. Here they are stored, and go through the usual casts.
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <memory>
 
 #include "cpu/jobs.h"
+#include "cpu/row_norm.h"
 #include "cpu/runs.h"
 #include "cpu/tiles.h"
 
 namespace octavo::cpu {
 namespace {
 
-/// Where a computed matrix lies: in `wanted` if that is present, or else in memory of its own.
+/// The memory of a computed matrix: `wanted` if that is present, or else a buffer of its own.
 class Values {
  public:
   Values(const View& wanted, const View& like, bool is_needed = true) : view_(wanted) {
@@ -41,28 +41,19 @@ void cast_unless_stored(const FusedRowJob<Source>& job, const Values& values,
   if (job.values.data == nullptr) cast_rows({values.view(), job.form, job.plan, {}}, machine);
 }
 
-float find_inverse_rms(const RmsNorm& norm, std::int64_t row, const Kernels& kernels) {
-  double squares = 0;
-  for_each_run(row, norm.x.shape.columns, [&](const Region& run) {
-    const Run x = load_run(kernels, norm.x, run);
-    for (int i = 0; i < run.columns; ++i) squares += static_cast<double>(x[i]) * x[i];
-  });
-  const auto mean = static_cast<float>(squares / static_cast<double>(norm.x.shape.columns));
-  return 1.0F / std::sqrt(mean + norm.epsilon);
-}
-
 float weight_of(const GatedProduct& source, std::int64_t row) {
   return source.row_weights != nullptr ? source.row_weights[row] : 1.0F;
 }
 
 Run load_up(const GatedProduct& source, const Region& run, const Kernels& kernels) {
-  if (is_gated(source.activation)) return load_run(kernels, source.up, run);
+  if (source.has_up()) return load_run(kernels, source.up, run);
   Run ones;
   std::fill_n(ones.begin(), run.columns, 1.0F);
   return ones;
 }
 
-/// Calls `body(run, values, slopes)` with the activation of each run of the gate, but for the rest.
+/// Calls `body(run, values, slopes)` with the activation of each run of the gate. It skips rows in
+/// no group.
 template <typename Body>
 void for_each_activated_run(const GatedProduct& source, const Groups& groups,
                             const Machine& machine, const Body& body) {
@@ -101,22 +92,18 @@ bool is_cast(const TileOutputs& outputs) {
 
 }  // namespace
 
-void cast_normalized(const FusedRowJob<RmsNorm>& job, const Machine& machine) {
-  const RmsNorm& norm = job.source;
-  const Values normalized(job.values, norm.x);
-  for_each_region({norm.x.shape, 1, norm.x.shape.columns}, machine.threads, [&](const Region& row) {
-    const float inverse_rms = find_inverse_rms(norm, row.row, machine.kernels);
-    norm.inverse_rms[row.row] = inverse_rms;
-    for_each_run(row.row, row.columns, [&](const Region& run) {
-      Run x = load_run(machine.kernels, norm.x, run);
-      const Run weight = load_run(machine.kernels, norm.weight, {0, 0, run.column, 1, run.columns});
-      for (int i = 0; i < run.columns; ++i) {
-        x[i] = x[i] * inverse_rms * (norm.weight_offset + weight[i]);
-      }
-      normalized.store(machine.kernels, x, run);
-    });
+void cast_normalized(const FusedRowJob<RowNorm>& job, const Machine& machine) {
+  const Values values(job.values, job.source.x);
+  normalize({job.source, {}, 1, values.view(), job.plan}, machine);
+  cast_unless_stored(job, values, machine);
+}
+
+void recast_normalized(const NormRecastJob& job, const Machine& machine) {
+  const Values values({}, job.norm.x);
+  for_each_region({job.norm.x.shape, 1, kRunLength}, machine.threads, [&](const Region& run) {
+    values.store(machine.kernels, normalized(job.norm, run, machine.kernels), run);
   });
-  cast_unless_stored(job, normalized, machine);
+  cast_tiles({.x = values.view(), .forms = {job.form}, .form_count = 1, .reset = {}}, machine);
 }
 
 void cast_gated(const FusedRowJob<GatedProduct>& job, const Machine& machine) {
@@ -158,14 +145,14 @@ void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
     const float weight = weight_of(job.source, run.row);
     std::array<Run, 3> results;
     for (int i = 0; i < run.columns; ++i) {
-      results[0][i] = gradient[i] * weight * up[i] * slopes[i];
       results[1][i] = gradient[i] * weight * activated[i];
       results[2][i] = activated[i] * up[i] * weight;
     }
-    if (job.source.activation == Activation::relu2) {
-      // As in PyTorch, not even a NaN passes a ReLU that is off.
-      for (int i = 0; i < run.columns; ++i) results[0][i] = slopes[i] == 0 ? 0.0F : results[0][i];
-    }
+    visit_activation(job.source.activation, [&]<Activation Kind>() {
+      for (int i = 0; i < run.columns; ++i) {
+        results[0][i] = backpropagate<Kind>(gradient[i] * weight * up[i], slopes[i]);
+      }
+    });
     for (std::size_t i = 0; i < values.size(); ++i)
       values[i].store(machine.kernels, results[i], run);
     if (job.row_weight_shares != nullptr) store_weight_shares(job, run, gradient, activated, up);

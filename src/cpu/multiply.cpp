@@ -12,7 +12,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/finish.h"
+#include "cpu/epilogue_fusion.h"
 #include "cpu/jobs.h"
 #include "cpu/pattern.h"
 #include "cpu/regions.h"
@@ -23,10 +23,10 @@ namespace {
 
 // Each code of a is decoded once for this many columns, and each code of b for this many rows.
 constexpr int kBlockColumns = 256;
-constexpr int kMostBlockRows = 512 / kSliverRows * kSliverRows;
-constexpr int kLeastBlockRows = 8 * kSliverRows;
-/// Of a block's rows and columns.
-constexpr int kLongestLine = std::max(kMostBlockRows, kBlockColumns);
+constexpr int kMaxBlockRows = 512 / kSliverRows * kSliverRows;
+constexpr int kMinBlockRows = 8 * kSliverRows;
+/// The longer side of a block.
+constexpr int kMaxLineLength = std::max(kMaxBlockRows, kBlockColumns);
 /// Casting an element takes about as long as this many multiply-adds.
 constexpr int kProductsPerElement = 16;
 
@@ -36,7 +36,7 @@ static_assert(kBlockColumns % kTileLength == 0 && kTileLength % kPanelColumns ==
 struct alignas(kCacheLineBytes) Scratch {
   float panels[kBlockColumns / kPanelColumns][kGemmStepLength * kPanelColumns];
   float sliver[kSliverRows][kGemmStepLength];
-  float totals[kMostBlockRows][kBlockColumns];
+  float totals[kMaxBlockRows][kBlockColumns];
 };
 
 /// The part of K that one step covers.
@@ -98,7 +98,7 @@ class BlockProduct {
   }
 
   void multiply_sliver(int first_row, Step step) {
-    // Rows below the block repeat its last one. Their totals are never read.
+    // Rows below the block repeat its last row. Their totals are never read.
     float a_scales[kSliverRows];
     for (int i = 0; i < kSliverRows; ++i) {
       const std::int64_t row = a_row(first_row + i);
@@ -145,7 +145,7 @@ class BlockProduct {
       const std::int64_t batch = job_.bias.shape.batches == 1 ? 0 : terms_.b_batch;
       load_row(kernels_, slice(job_.bias, {batch, 0, block_.column, 1, block_.columns}), 0, bias);
     }
-    float row_bias[kMostBlockRows];
+    float row_bias[kMaxBlockRows];
     const bool has_row_bias = job_.row_bias.data != nullptr;
     if (has_row_bias) {
       load_row(kernels_, slice(job_.row_bias, {0, 0, block_.row, 1, block_.rows}), 0, row_bias);
@@ -161,8 +161,8 @@ class BlockProduct {
   }
 
   void write_output() {
-    if (job_.finish) {
-      return finish_block(job_, block_, scratch_.totals[0], kBlockColumns, kernels_);
+    if (job_.fusion) {
+      return apply_fusion(job_, block_, scratch_.totals[0], kBlockColumns, kernels_);
     }
     const View out = slice(job_.out, block_);
     if (is_row_major(out)) {
@@ -170,7 +170,7 @@ class BlockProduct {
       return;
     }
     for (int column = 0; column < block_.columns; ++column) {
-      float totals[kLongestLine];
+      float totals[kMaxLineLength];
       for (int row = 0; row < block_.rows; ++row) totals[row] = scratch_.totals[row][column];
       write_line(out.transposed(), column, totals);
     }
@@ -179,7 +179,7 @@ class BlockProduct {
   void write_line(const View& lines, int line, float* totals) const {
     if (job_.adds_to_out) {
       // Storing and loading the totals rounds them first, as on the GPU.
-      float held[kLongestLine];
+      float held[kMaxLineLength];
       load_row(kernels_, lines, line, held);
       store_row(kernels_, totals, lines, line);
       load_row(kernels_, lines, line, totals);
@@ -198,16 +198,16 @@ class BlockProduct {
 /// The tallest blocks of even height that keep the workers busy to the end.
 Grid choose_blocks(Shape out, int workers) {
   constexpr int kEnoughBlocksEach = 8;
-  for (std::int64_t down = ceil_div(out.rows, kMostBlockRows);; ++down) {
+  for (std::int64_t down = ceil_div(out.rows, kMaxBlockRows);; ++down) {
     const Grid blocks{out, round_up(ceil_div(out.rows, down), kSliverRows), kBlockColumns};
     if (blocks.size() % workers == 0 || blocks.size() >= kEnoughBlocksEach * workers ||
-        blocks.region_rows <= kLeastBlockRows) {
+        blocks.region_rows <= kMinBlockRows) {
       return blocks;
     }
   }
 }
 
-/// What a block sums, unless the rows are ragged.
+/// The operands of a block, for any job without ragged rows.
 Terms terms_of(const GemmJob& job, const Region& block) {
   if (job.ragged == Ragged::none) {
     const std::int64_t b_batch = job.b.shape.batches == 1 ? 0 : block.batch;
@@ -218,7 +218,7 @@ Terms terms_of(const GemmJob& job, const Region& block) {
   return {0, block.row, 0, k_begin, k_begin + std::int64_t{group.tiles()} * kGemmStepLength};
 }
 
-/// The rows of the blocks that lie side by side.
+/// A range of output rows, which a row of blocks shares.
 struct Band {
   std::int64_t row;
   std::int64_t rows;

@@ -1,4 +1,4 @@
-// Which places of a sparse row hold its values, a step or less at a time.
+// The 2:4 pattern of a sparse row, for one step or less at a time.
 #pragma once
 
 #include <array>
@@ -19,7 +19,7 @@ struct Piece : Region {
 
   std::int64_t stacked_row() const { return batch * matrix_rows + row; }
 
-  /// Where its codes lie.
+  /// The region of the piece's kept codes.
   Region kept() const {
     return {batch, row, column / kSparseGroup * kSparseKept, 1,
             ceil_div(columns, kSparseGroup) * kSparseKept};
@@ -28,18 +28,18 @@ struct Piece : Region {
 
 class Pattern {
  public:
-  /// Of at most a step of values.
+  /// The pattern of the kept, or the dropped, values among at most a step of them.
   static Pattern of_kept(const float* values, std::int64_t columns, Keep keep);
   static Pattern of_dropped(const float* values, std::int64_t columns, Keep keep);
 
   Pattern(const Metadata& metadata, const Piece& piece);
 
-  /// Writes a whole step, which `piece` starts.
+  /// Writes the metadata of a whole step, which starts at `piece`.
   void store(const Metadata& metadata, const Piece& piece) const;
 
-  /// A place past the end gives 0.
+  /// Copies the kept values out of `dense`. A position past the end gives 0.
   void gather(const float* dense, float* kept) const;
-  /// The other places become 0.
+  /// Copies the kept values into `dense`, and zeroes its other positions.
   void scatter(const float* kept, float* dense) const;
 
  private:

@@ -48,14 +48,15 @@ struct Grid {
 };
 
 /// Casting fewer elements than this takes about as long as waking the other threads.
-inline constexpr std::int64_t kLeastSharedElements = 1 << 16;
+inline constexpr std::int64_t kMinSharedElements = 1 << 16;
 
-/// All threads or one, because OpenMP may end and restart threads when a team changes its size.
+/// Use all threads or one, because OpenMP may end and restart threads when a team changes its size.
 inline int workers_for(std::int64_t elements, int threads) {
-  return elements < kLeastSharedElements ? 1 : threads;
+  return elements < kMinSharedElements ? 1 : threads;
 }
 
-/// Neighbours go to one worker, for its prefetcher's sake. Several draws each even out the load.
+/// A worker takes neighbouring regions in one draw, which helps its prefetcher. Several draws for
+/// each worker balance the load.
 inline constexpr int kDrawsPerWorker = 16;
 
 /// Calls `body(region, worker)` for each region. Calls with the same `worker`, which is less than

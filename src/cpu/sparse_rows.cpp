@@ -11,7 +11,8 @@
 namespace octavo::cpu {
 namespace {
 
-/// Casts what `compute(piece, dense, kept)` makes of each step of x. It may be asked twice.
+/// Casts the kept values that `compute(piece, dense, kept)` gives for each step of x. It may be
+/// called twice for one step.
 template <typename Compute>
 void cast_kept(RowCastJob job, const Machine& machine, const Compute& compute) {
   static_assert(kRunLength % kStepKept == 0, "a run must be whole steps");
@@ -56,7 +57,7 @@ void count_pruning(const View& x, const PruningCounts& counts, const Machine& ma
 
 void sparsify(const SparsifyJob& job, const Machine& machine) {
   const bool squares = job.activation == SparseActivation::relu2;
-  const bool writes = !job.rows.only_measures;
+  const bool writes = !job.rows.amax_only;
   cast_kept(job.rows, machine, [&](const Piece& piece, float* dense, float* kept) {
     if (squares) std::transform(dense, dense + piece.columns, dense, rectify);
     const Pattern pattern = Pattern::of_kept(dense, piece.columns, job.keep);
@@ -80,7 +81,7 @@ void cast_sparse_gradient(const SparseGradientJob& job, const Machine& machine) 
     const float factor = 2.0F * std::sqrt(activation.scales.value(0, piece.row, 0));
     for (int i = 0; i < codes.shape.columns; ++i) {
       const float root = roots[*codes.at<std::uint8_t>(0, 0, i)];
-      // A mask, because no branch could foresee which codes are zero.
+      // Use a mask, because a branch on zero codes would be unpredictable.
       const std::uint32_t mask = root == 0 ? 0U : ~0U;
       kept[i] = float_from_bits(bits_of(kept[i] * root * factor) & mask);
     }

@@ -15,11 +15,11 @@ inline constexpr int kCacheLineBytes = 64;
 /// This many float32 values stay in the L1 cache from one kernel to the next.
 inline constexpr int kRunLength = 4096;
 
-/// How far a walk down a tile looks ahead.
+/// How many rows ahead a loop over a tile prefetches.
 inline constexpr int kPrefetchRows = 8;
 
-/// Starts to bring a row into the cache, if the matrix has it and it is contiguous. The processor
-/// foresees neither the short rows of a tile, nor reads that pause while a run is converted.
+/// Prefetches a row, if the matrix has it and it is contiguous. The hardware prefetcher predicts
+/// neither the short rows of a tile, nor reads that pause while a run is converted.
 ///
 /// Always inlined, because GCC takes a call that only prefetches to have no effect, and drops it.
 [[gnu::always_inline]] inline void prefetch_row(const View& matrix, std::int64_t row) {

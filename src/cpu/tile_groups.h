@@ -16,7 +16,7 @@ class TileGroups {
  public:
   enum class Kind : std::uint8_t { whole, rows, columns };
 
-  /// Zeros, grouped as `map` groups the tile.
+  /// Starts with zeros, grouped as `map` groups the tile.
   TileGroups(const ScaleMap& map, const Region& tile) : tile_(tile) {
     if (map.strides.row != 0 && map.row_shift == 0) kind_ = Kind::rows;
     if (map.strides.column != 0 && map.column_shift == 0) kind_ = Kind::columns;

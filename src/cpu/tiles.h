@@ -9,7 +9,7 @@
 
 namespace octavo::cpu {
 
-/// Without groups, the three regions are the same.
+/// Where a tile is read and written. Without groups, the three regions are the same.
 struct TilePlace {
   Region from;     ///< in the input
   Region factors;  ///< in folds and given scales, which have a batch for each group
@@ -19,7 +19,7 @@ struct TilePlace {
 /// The rows that are in no group.
 inline const Group& rest_of(const Groups& groups) { return groups.by_index[groups.count]; }
 
-/// Calls `body(place)` for each tile but those of the rest.
+/// Calls `body(place)` for each tile, skipping rows in no group.
 template <typename Body>
 void for_each_tile(Shape input, const Groups& groups, int threads, const Body& body) {
   if (!groups) {

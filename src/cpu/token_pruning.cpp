@@ -14,10 +14,10 @@
 namespace octavo::cpu {
 namespace {
 
-/// The features that are transposed together.
+/// How many features are transposed together.
 constexpr int kStripFeatures = 64;
 
-/// One token's values, for the features that are the columns of `region`.
+/// Loads one token's values, for the features that are the columns of `region`.
 void load_token(const FoldedSparse& source, std::int64_t token, const Region& region,
                 const Kernels& kernels, float* values) {
   const SparseMatrix& x = source.x;
@@ -42,9 +42,9 @@ void store_step(const SparseMatrix& out, const Piece& piece, const Pattern& patt
   if (piece.column == 0) *out.scales.at(0, piece.row, 0) = scaling.scale;
 }
 
-/// The tile's rows are a step of places, and its columns are features.
+/// Prunes and transposes a tile whose rows are a step of places, and whose columns are features.
 void prune_tile(const TokenPruneJob& job, const Region& tile, const Kernels& kernels) {
-  // The gap keeps a column from falling into few sets of the cache.
+  // The padding keeps a column from mapping to only a few cache sets.
   float by_feature[kStripFeatures][kSparseStepLength + kCacheLineBytes / sizeof(float)];
   const TokenOrder order(job.source.x.shape.rows);
   for (int place = 0; place < kSparseStepLength; ++place) {
@@ -82,7 +82,7 @@ void measure_features(const FeatureJob& job, const Machine& machine) {
       for (int i = 0; i < tile.columns; ++i) non_zeros[i] += values[i] != 0 ? 1 : 0;
     }
     for (int i = 0; i < tile.columns; ++i) {
-      raise_shared(job.amax[tile.column + i], amaxes[i]);
+      atomic_max(job.amax[tile.column + i], amaxes[i]);
       std::atomic_ref(job.non_zeros[tile.column + i])
           .fetch_add(non_zeros[i], std::memory_order_relaxed);
     }

@@ -17,7 +17,7 @@ class HopperBackend final : public Backend {
   void find_amax(const AmaxJob& job) const override { cuda::find_amax(job, stream_); }
   void cast_rows(const RowCastJob& job) const override { cuda::cast_rows(job, stream_); }
   void cast_tiles(const TileCastJob& job) const override { cuda::cast_tiles(job, stream_); }
-  void cast_normalized(const FusedRowJob<RmsNorm>& job) const override {
+  void cast_normalized(const FusedRowJob<RowNorm>& job) const override {
     cuda::cast_normalized(job, stream_);
   }
   void cast_gated(const FusedRowJob<GatedProduct>& job) const override {
@@ -28,6 +28,10 @@ class HopperBackend final : public Backend {
   }
   void cast_gated_gradient(const GatedGradientJob& job) const override {
     cuda::cast_gated_gradient(job, stream_);
+  }
+  void normalize(const NormJob& job) const override { cuda::normalize(job, stream_); }
+  void recast_normalized(const NormRecastJob& job) const override {
+    cuda::recast_normalized(job, stream_);
   }
   void find_norm_gradient(const NormGradientJob& job) const override {
     cuda::find_norm_gradient(job, stream_);
@@ -41,6 +45,12 @@ class HopperBackend final : public Backend {
   void scan_buckets(const BucketScanJob& job) const override { cuda::scan_buckets(job, stream_); }
   void dequantize(const DequantizeJob& job) const override { cuda::dequantize(job, stream_); }
   void multiply(const GemmJob& job) const override { cuda::multiply(job, stream_); }
+  void find_outliers(const FindOutliersJob& job) const override {
+    cuda::find_outliers(job, stream_);
+  }
+  void add_outliers(const AddOutliersJob& job) const override {
+    cuda::add_outliers(job, multiprocessors_, stream_);
+  }
   void lay_out_groups(const GroupJob& job) const override { cuda::lay_out_groups(job, stream_); }
   void route(const RoutingJob& job) const override { cuda::route(job, stream_); }
   void sum_by_token(const TokenSumJob& job) const override { cuda::sum_by_token(job, stream_); }
@@ -57,6 +67,10 @@ class HopperBackend final : public Backend {
   void add_rows(const AddRowsJob& job) const override { cuda::add_rows(job, stream_); }
   void order_tokens(const View& from, const View& to) const override {
     cuda::order_tokens(from, to, stream_);
+  }
+  void rotate_heads(const RotaryJob& job) const override { cuda::rotate_heads(job, stream_); }
+  void find_rotary_gradient(const RotaryGradientJob& job) const override {
+    cuda::find_rotary_gradient(job, stream_);
   }
 
  private:

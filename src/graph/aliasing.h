@@ -1,4 +1,4 @@
-// Which values may come to share their memory.
+// Alias analysis: which values a pass may merge into one tensor.
 #pragma once
 
 #include <vector>
@@ -8,21 +8,21 @@
 namespace octavo::graph {
 
 /// What an `Outside` reads may be a result that its caller goes on to write to. So two tensors that
-/// are both seen outside must stay apart, however equal they are.
+/// are both seen outside must keep separate memory, even if they are equal.
 class Aliasing {
  public:
   explicit Aliasing(const Graph& graph);
 
   /// Whether `value` is the result of an `Outside`, or a view of one.
   bool lies_outside(Value value);
-  /// Lets `value` give up its memory for that of `other`, unless that could be noticed.
+  /// Makes `value` an alias of `other` and returns true, unless the front end could notice.
   bool try_to_share(Value value, Value other);
 
  private:
   Value owner(Value value);
 
   const Graph& graph_;
-  std::vector<Value> owners_;  ///< a step towards the node that has the memory
+  std::vector<Value> owners_;  ///< union-find links towards the node that owns the memory
   std::vector<bool> is_seen_outside_;
 };
 

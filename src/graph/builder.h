@@ -16,23 +16,23 @@ class Builder {
   explicit Builder(Graph& graph, int origin = kNoOrigin) : graph_(graph), origin_(origin) {}
   virtual ~Builder() = default;
 
-  /// For the nodes from here on.
+  /// Sets the origin of the nodes that are added from here on.
   void set_origin(int origin) { origin_ = origin; }
   virtual const Graph& graph() const { return graph_; }
-  /// Copies, for the caller to change.
+  /// These return copies, which the caller may change.
   Type type_of(Value value) const { return graph().type_of(value); }
   Lengths shape_of(Value value) const { return graph().type_of(value).shape; }
   DType dtype_of(Value value) const { return graph().type_of(value).dtype; }
 
-  /// Infers nothing.
+  /// Adds a node with exactly this type.
   virtual Value add(Operation operation, Operands operands, SharedType type);
 
   Value input(std::string name, Type type);
-  /// It expects its operands as they lie now.
+  /// Adds an `Outside` that expects its operands' current layouts.
   Value outside(std::string name, Operands operands, SharedType type = {});
   Value constant(double value, DType dtype = DType::float32);
 
-  /// Any of the four views. A reshape copies first where no view exists.
+  /// Adds any of the four views. A reshape copies first where no view exists.
   Value view(Operation operation, Value operand, const Lengths& shape);
   Value transpose(Value operand, std::vector<int> axes);
   /// Swaps the last two axes.
@@ -55,7 +55,7 @@ class Builder {
 
   Value dequantize(Value codes, const std::vector<Value>& scales,
                    std::vector<std::vector<std::int64_t>> runs, DType dtype);
-  /// The result lies as the kernel writes it. The operands stay as they are.
+  /// Adds a product whose result has the kernel's layout. It doesn't copy the operands.
   Value scaled_product(const ScaledProduct& product, Operands operands, DType dtype);
   Value product_amax(Value product);
 

@@ -16,7 +16,7 @@ std::int64_t run_along_k(const Scale& scale, Side side) {
   return scale.runs[scale.runs.size() - (side == Side::a ? 1 : 2)];
 }
 
-/// Along M for a, and along N for b.
+/// The run along M for a, and along N for b.
 std::int64_t run_across_k(const Scale& scale, Side side) {
   return run_along_k(scale, side == Side::a ? Side::b : Side::a);
 }

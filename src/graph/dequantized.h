@@ -1,4 +1,4 @@
-// FP8 codes with their scale, and which of them the kernel multiplies.
+// FP8 codes with their scale, and which pairs of them the kernel can multiply.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 
 namespace octavo::graph {
 
-/// A `Dequantize` taken apart. Passes give each at most one scale.
+/// The operands of a `Dequantize`. Passes give each at most one scale.
 struct Dequantized {
   Value codes = 0;
   Scale scale;
@@ -25,7 +25,7 @@ enum class Side : std::uint8_t { a, b };
 
 /// The coarsest granularity that can express `scale`, of those that the kernel takes on that side.
 std::optional<Granularity> granularity_of(const Scale& scale, Side side);
-/// Why the kernel can't multiply the two, and the way out. Empty if it can.
+/// Why the kernel can't multiply the two, and the remedy. Empty if it can.
 std::string find_obstacle(const Graph& graph, const Dequantized& a, const Dequantized& b);
 
 }  // namespace octavo::graph

@@ -1,4 +1,4 @@
-// A graph as text. The verifier's errors use it, so it takes nothing for granted.
+// Prints a graph. The verifier's errors use this, so it must work on malformed graphs too.
 #include <array>
 #include <charconv>
 
@@ -23,7 +23,7 @@ std::string name_of(Granularity granularity) {
   return kNames.at(static_cast<std::size_t>(granularity));
 }
 
-/// What stands before the operands, and what after them.
+/// The text before a node's operands, and after them.
 struct Words {
   std::string name;
   std::string attributes = {};

@@ -1,4 +1,4 @@
-// The regions of a tensor program that lie around its products.
+// The rewriter's IR: the parts of a tensor program that surround its matrix products.
 #pragma once
 
 #include <algorithm>
@@ -19,9 +19,9 @@ inline constexpr int kNoOrigin = -1;
 struct Node {
   Operation operation;
   Operands operands;
-  /// Only an `Outside` may lack one: its result is no tensor, or of another dtype.
+  /// Only an `Outside` may lack a type: its result is no tensor, or has an unsupported dtype.
   SharedType type;
-  /// The front end's number for the node that this one is, or was made for.
+  /// The front end's number for the node that this one came from.
   int origin = kNoOrigin;
 
   template <typename Kind>
@@ -31,19 +31,19 @@ struct Node {
   bool operator==(const Node&) const = default;
 };
 
-/// Each node comes after its operands. What `Outside` nodes read is all that counts as a result.
+/// Nodes in topological order. The graph's only results are what `Outside` nodes read.
 class Graph {
  public:
-  /// Checks nothing: that is the verifier's job.
+  /// Appends a node. It checks nothing: that is the verifier's job.
   Value add(const Node& node);
-  /// Later nodes take over the memory of these. Freeing it for each pass would scatter the nodes of
-  /// a large graph over the heap.
+  /// Empties the graph, but keeps the nodes' memory for reuse. Freeing it for each pass would
+  /// scatter the nodes of a large graph over the heap.
   void clear() { size_ = 0; }
   void reserve(int nodes) { nodes_.reserve(nodes); }
 
   std::span<const Node> nodes() const { return std::span(nodes_).first(size_); }
   const Node& operator[](Value value) const { return nodes_[value]; }
-  /// Of a value that has one.
+  /// Throws if the value has no type.
   const Type& type_of(Value value) const;
   int size() const { return size_; }
   bool operator==(const Graph& other) const { return std::ranges::equal(nodes(), other.nodes()); }
@@ -61,11 +61,11 @@ bool is_view(const Operation& operation);
 std::optional<Lengths> strides_of_view(const Operation& view, const Type& operand,
                                        const Lengths& shape);
 
-/// Such as "gelu_tanh".
+/// An activation's name, such as "gelu_tanh".
 std::string text(Activation activation);
-/// Such as "%7 = transpose(%6) axes=[1, 0] : e4m3[s0, 4096]{1, s0}".
+/// One node as text, such as "%7 = transpose(%6) axes=[1, 0] : e4m3[s0, 4096]{1, s0}".
 std::string dump(const Graph& graph, Value value);
-/// A line for each node.
+/// The graph as text, with a line for each node.
 std::string dump(const Graph& graph);
 
 }  // namespace octavo::graph

@@ -62,7 +62,7 @@ VerifierError::VerifierError(std::string_view culprit, const Graph& graph, Value
     : std::logic_error(std::string(culprit) + ", the verifier refuses " + dump(graph, value) +
                        "\n  " + std::string(fault)) {}
 
-// One walk does all, since a large graph doesn't fit in the cache.
+// Checks all invariants in one walk, since a large graph doesn't fit in the cache.
 void verify(const Graph& graph, Invariants invariants, std::string_view culprit) {
   // Without cycles, a graph in which each node is read or is an `Outside` has no dead one.
   std::vector<bool> is_needed(graph.size());

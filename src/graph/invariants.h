@@ -1,4 +1,4 @@
-// What passes may take for granted, and the verifier that holds them to it.
+// The invariants that passes may assume, and the verifier that checks them.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ enum class Invariant : std::uint8_t {
   kernel_layouts,
   /// No `Dequantize` is left, so that a front end can run every node.
   lowerable,
-  /// An `Outside` depends on every other node.
+  /// Every node is an `Outside`, or one depends on it.
   no_dead_nodes,
 };
 
@@ -47,16 +47,17 @@ class Invariants {
   unsigned bits_ = 0;
 };
 
-/// A fault of the rewriter, never of its input. It names the pass, the value and what is wrong.
+/// A bug in the rewriter, never in its input. It names the pass, the value and what is wrong.
 class VerifierError : public std::logic_error {
  public:
   using std::logic_error::logic_error;
   VerifierError(std::string_view culprit, const Graph& graph, Value value, std::string_view fault);
 };
 
-/// Checks the form too. `culprit` opens the error, such as "after the pass form_products".
+/// Checks that the graph is well formed and has these invariants. `culprit` opens the error, such
+/// as "after the pass form_products".
 void verify(const Graph& graph, Invariants invariants, std::string_view culprit);
-/// Of one node, if those before it are well formed.
+/// Checks that one node is well formed, assuming that those before it are.
 void verify_form(const Graph& graph, Value value, std::string_view culprit);
 
 }  // namespace octavo::graph

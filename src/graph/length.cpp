@@ -54,7 +54,7 @@ std::optional<Length> Length::ceil_divided_by(std::int64_t divisor) const {
   if (!terms_) return ceil_div(factor_, divisor);
   if (is_multiple_of(divisor)) return divided_by(divisor);
 
-  // Lowest terms, so that equal quotients compare equal.
+  // Reduce to lowest terms, so that equal quotients compare equal.
   const auto reduced = [](Term term) {
     const std::int64_t shared = std::gcd(term.factor, term.divisor);
     term.factor /= shared;

@@ -16,7 +16,7 @@ namespace octavo::graph {
 /// be too. The front end makes a symbol of any expression that isn't such a product.
 class Length {
  public:
-  /// ceil(factor * the product of symbols / divisor). A plain symbol has both at 1.
+  /// ceil(factor * the product of symbols / divisor). A plain symbol has factor and divisor 1.
   struct Term {
     std::int64_t factor = 1;
     std::vector<int> symbols;  ///< sorted
@@ -32,11 +32,11 @@ class Length {
   std::span<const Term> terms() const { return terms_ ? *terms_ : std::span<const Term>(); }
 
   std::optional<std::int64_t> number() const;
-  /// Whatever the symbols are.
+  /// Whether it is a multiple for all values of the symbols.
   bool is_multiple_of(std::int64_t divisor) const;
-  /// If it is exact whatever the symbols are.
+  /// The quotient, if it is exact for all values of the symbols.
   std::optional<Length> divided_by(const Length& divisor) const;
-  /// Empty only where that would round a rounded term again.
+  /// The quotient, rounded up. Empty only where that would round a rounded term again.
   std::optional<Length> ceil_divided_by(std::int64_t divisor) const;
   std::int64_t evaluate(std::span<const std::int64_t> symbols) const;
   /// Such as "4096*s0".

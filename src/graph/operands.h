@@ -10,10 +10,10 @@
 
 namespace octavo::graph {
 
-/// A node's result, by the node's place in its graph.
+/// A node's result, named by the node's index in its graph.
 using Value = int;
 
-/// A short list lies in the node itself, so a walk over a graph reads memory in order.
+/// A small vector: a short list is stored inline, so a walk over a graph reads memory in order.
 class Operands {
  public:
   // NOLINTBEGIN(*-explicit-*): passes work on vectors

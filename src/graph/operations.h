@@ -16,18 +16,20 @@
 
 namespace octavo::graph {
 
-/// Something that stays with the front end: an input, a reader of results, or both. No pass drops,
-/// merges or changes one. Any number of operands, which may be other such nodes without a type.
+/// An opaque node that the front end runs: an input, a reader of results, or both. No pass drops,
+/// merges or changes one. It has any number of operands, which may be other such nodes without a
+/// type.
 struct Outside {
   std::string name;  ///< for reports, such as "aten.cat.default"
-  /// How it expects each operand. If this is empty, `Graph::add` fills it in.
+  /// The type that it expects of each operand. If this is empty, `Graph::add` fills it in.
   std::vector<SharedType> operand_types;
-  /// Its result doesn't count as FP8 that went astray: a product of another kind, or attention.
+  /// Set for attention, or a product of another kind: it uses up FP8 operands, so its result isn't
+  /// reported as FP8 that failed to reach a product.
   bool consumes_fp8 = false;
   bool operator==(const Outside&) const = default;
 };
 
-/// Of rank 0.
+/// A number, as a tensor of rank 0.
 struct Constant {
   double value = 0;
   bool operator==(const Constant&) const = default;
@@ -58,7 +60,7 @@ struct Broadcast {
   bool operator==(const Broadcast&) const = default;
 };
 
-// The rest have memory of their own, laid out as their type says.
+// The operations below have memory of their own, laid out as their type says.
 
 struct Copy {
   bool operator==(const Copy&) const = default;
@@ -84,7 +86,7 @@ struct Clamp {
   bool operator==(const Clamp&) const = default;
 };
 
-/// The first operand, but NaN where the second is infinite. It keeps a clamp from hiding one.
+/// The first operand, but NaN where the second is infinite. It keeps a clamp from hiding that.
 struct MarkInfinities {
   bool operator==(const MarkInfinities&) const = default;
 };
@@ -108,7 +110,7 @@ struct Product {
   bool operator==(const Product&) const = default;
 };
 
-// Only passes make these.
+// Only passes create the operations below.
 
 /// FP8 codes times any number of scales, each of the codes' rank. It is gone when the passes end.
 struct Dequantize {

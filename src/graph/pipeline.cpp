@@ -11,18 +11,18 @@
 namespace octavo::graph {
 namespace {
 
-/// These take turns until none of them changes the graph.
+/// These passes run in turn until none of them changes the graph.
 constexpr std::array kPasses{&kCancelViews, &kFoldConstants, &kShareRepeats, &kMoveViews,
                              &kFoldScales,  &kFuseEpilogues, &kFuseAmax,     &kFuseFp8Results};
 /// These run when an invariant that they restore is needed, and may not hold.
 constexpr std::array kNormalizingPasses{&kFormProducts, &kDropDeadNodes, &kNormalizeLayouts};
 
-/// In the order in which they are restored.
+/// The invariants, in the order in which they are restored.
 constexpr std::array kInvariants{Invariant::lowerable, Invariant::no_dead_nodes,
                                  Invariant::true_strides, Invariant::kernel_layouts};
 
 /// Graphs settle in their second or third round. The limit only keeps the time linear.
-constexpr int kMostRounds = 8;
+constexpr int kMaxRounds = 8;
 
 std::vector<std::string> fusions_of(const ScaledProduct& product, bool has_amax) {
   std::vector<std::string> fusions;
@@ -52,9 +52,9 @@ class Pipeline {
 
   Rewritten finish() && {
     const int passes = std::ssize(kPasses);
-    for (int turn = 0; turn < kMostRounds * passes && quiet_turns_ < passes; ++turn) {
+    for (int turn = 0; turn < kMaxRounds * passes && quiet_turns_ < passes; ++turn) {
       ++quiet_turns_;
-      const Pass& pass = *kPasses[turn % passes];
+      const GraphPass& pass = *kPasses[turn % passes];
       if (!is_left_out(pass)) run(pass);
     }
     for (const Invariant invariant : kInvariants) restore(invariant);
@@ -63,30 +63,30 @@ class Pipeline {
   }
 
  private:
-  /// A product that came, and where it is now.
+  /// A product of the input graph, and its value in the current one.
   struct Followed {
     int origin;
     Value value;
     Refusal refusal;
   };
 
-  bool is_left_out(const Pass& pass) const {
+  bool is_left_out(const GraphPass& pass) const {
     return std::ranges::find(without_, pass.name) != without_.end();
   }
 
-  const Pass* normalizing_pass(Invariant invariant) const {
-    for (const Pass* pass : kNormalizingPasses) {
+  const GraphPass* normalizing_pass(Invariant invariant) const {
+    for (const GraphPass* pass : kNormalizingPasses) {
       if (pass->restores.has(invariant) && !is_left_out(*pass)) return pass;
     }
     return nullptr;
   }
 
   void restore(Invariant invariant) {
-    const Pass* pass = normalizing_pass(invariant);
+    const GraphPass* pass = normalizing_pass(invariant);
     if (pass != nullptr && !holding_.has(invariant)) run(*pass);
   }
 
-  void run(const Pass& pass) {
+  void run(const GraphPass& pass) {
     for (const Invariant invariant : kInvariants) {
       if (pass.needs.has(invariant)) restore(invariant);
     }
@@ -152,8 +152,8 @@ class Pipeline {
 
 void check_pass_name(const std::string& name) {
   std::string names;
-  for (const auto passes : {std::span<const Pass* const>(kPasses), {kNormalizingPasses}}) {
-    for (const Pass* pass : passes) {
+  for (const auto passes : {std::span<const GraphPass* const>(kPasses), {kNormalizingPasses}}) {
+    for (const GraphPass* pass : passes) {
       if (pass->name == name) return;
       names += (names.empty() ? "" : ", ") + std::string(pass->name);
     }

@@ -14,14 +14,14 @@ struct ProductReport {
   bool rewritten = false;
   /// Whether FP8 reaches an operand by any path that has no other product on it.
   bool has_fp8_operand = false;
-  std::string reason;  ///< why it was left alone, and the way out
+  std::string reason;  ///< why it was left alone, and the remedy
   /// Of "bias", "residual", "relu", "gelu", "gelu_tanh", "silu", "fp8_result" and "amax".
   std::vector<std::string> fusions;
 };
 
 struct Rewritten {
   Graph graph;                          ///< keeps every invariant
-  std::vector<ProductReport> products;  ///< one for each `Product` and `ScaledProduct` that came
+  std::vector<ProductReport> products;  ///< one for each `Product` and `ScaledProduct` of the input
   std::vector<std::string> passes_run;
 };
 

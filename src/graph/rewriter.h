@@ -19,16 +19,16 @@ struct Refusal {
   std::string reason;
 };
 
-/// As a `Builder`, it adds to the new graph. A value called `old` is one of the old graph.
+/// As a `Builder`, it adds to the new graph. A value called `old` belongs to the old graph.
 ///
-/// Most turns of a pass change nothing. So the old graph stands in for the new one, and nothing is
-/// copied, until the two differ.
+/// Most runs of a pass change nothing. So the new graph is copy-on-write: the old one stands in for
+/// it until the two differ.
 class Rewriter final : public Builder {
  public:
   /// Gives the new value that takes an old one's place, or nothing to keep the node. It may add
   /// nodes either way.
   using Rule = std::function<std::optional<Value>(Value old)>;
-  /// Takes the place of a node that no kept node reads.
+  /// What a rule returns to drop a node, which no kept node may read.
   static constexpr Value kDropped = -1;
 
   Rewriter(const Graph& before, Graph& after);
@@ -40,19 +40,19 @@ class Rewriter final : public Builder {
   /// Asks `rule` about each node in turn. A kept view gets the strides that now follow from its
   /// operand's.
   void apply(const Rule& rule);
-  /// `order` has every old value, each after its operands.
+  /// Visits the nodes in `order`, which has every old value, each after its operands.
   void apply(const Rule& rule, std::span<const Value> order);
-  /// If not, the old graph still holds, and the new one is to be thrown away.
+  /// Whether a rule replaced any node. If not, keep the old graph and discard the new one.
   bool changed() const { return changed_; }
 
-  /// The new value in the place of an old one that has had its turn.
+  /// The new value that replaces an old one, which must have been visited.
   Value moved(Value old) const { return moved_[old]; }
   std::vector<Value> moved_operands(Value old) const;
-  /// Adds nothing if `value` has that shape, or that dtype, already.
+  /// Reshapes or casts `value`, unless it has that shape or dtype already.
   Value as_shape(Value value, const Lengths& shape);
   Value as_dtype(Value value, DType dtype);
 
-  /// The new node that does the work of an old product, perhaps with more.
+  /// The new node that computes an old product, perhaps with more fused into it.
   Value successor(Value old_product) const;
   void set_successor(Value old_product, Value product) { successors_[old_product] = product; }
 
@@ -69,7 +69,7 @@ class Rewriter final : public Builder {
   std::vector<Value> moved_;
   std::vector<std::optional<Value>> successors_;
   std::unordered_map<Value, Refusal> refusals_;
-  int shared_nodes_ = 0;  ///< at the start of both graphs
+  int shared_nodes_ = 0;  ///< how many nodes the two graphs share at their start
   bool has_diverged_ = false;
   bool changed_ = false;
 };

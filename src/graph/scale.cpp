@@ -9,7 +9,7 @@ namespace {
 
 int rank_of(const Scale& scale) { return static_cast<int>(scale.shape.size()); }
 
-/// Sets one axis's run and count, if that can be counted.
+/// Sets one axis's run and count. Returns false if no `Length` can express the count.
 bool set_run(Scale& scale, int axis, std::int64_t run) {
   const std::optional<Length> count = run == 0 ? 1 : scale.shape[axis].ceil_divided_by(run);
   if (!count) return false;
@@ -91,7 +91,7 @@ std::vector<AxisGroup> group_axes(const Lengths& before, const Lengths& after) {
   return groups;
 }
 
-/// The run of the axis that `axes` merge into. Shortens `runs` until there is one.
+/// Returns the run of the axis that `axes` merge into. It shortens `runs` as far as that needs.
 std::int64_t merge_runs(const Lengths& shape, const std::vector<int>& axes, Runs& runs) {
   auto last = axes.rbegin();
   Length inner = 1;

@@ -12,10 +12,10 @@ namespace octavo::graph {
 /// For each axis, how many neighbours share an entry. 0 stands for all of them.
 using Runs = std::vector<std::int64_t>;
 
-/// The functions below add nodes on the entries alone. They give nothing where no `Length` can
-/// count the entries of their result.
+/// A scale, in symbolic form. The functions below add nodes on its entries alone. They return
+/// nothing where no `Length` can count the entries of their result.
 struct Scale {
-  /// In the row-major order of `counts`, but of any shape. Without any, the factor is 1.
+  /// The factors, in the row-major order of `counts` but of any shape. If absent, the factor is 1.
   std::optional<Value> entries;
   Lengths shape;   ///< of the tensor that it scales
   Runs runs;       ///< 0 exactly where the count is 1
@@ -23,7 +23,7 @@ struct Scale {
 };
 
 Scale unit_scale(const Lengths& shape);
-/// An entry for each element.
+/// A scale with an entry for each element.
 Scale scale_of(const Graph& graph, Value entries);
 /// The entries as a tensor with the shape of their counts.
 Value entries_of(Rewriter& rewriter, const Scale& scale);
@@ -36,7 +36,7 @@ Scale broadcast(Scale scale, const Lengths& shape);
 std::optional<Scale> viewed(Rewriter& rewriter, const Scale& scale, const Operation& view,
                             const Lengths& shape);
 
-/// Both are in float32.
+/// Both compute in float32.
 Scale reciprocal(Rewriter& rewriter, Scale scale);
 std::optional<Scale> multiplied(Rewriter& rewriter, const Scale& left, const Scale& right);
 

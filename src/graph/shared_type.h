@@ -9,8 +9,8 @@
 
 namespace octavo::graph {
 
-/// Like an optional `Type` that never changes. Even a huge graph has few distinct types, so a node
-/// is cheap to copy, and its type is likely to be in the cache.
+/// An optional, immutable `Type` that nodes share. Even a huge graph has few distinct types, so a
+/// node is cheap to copy, and its type is likely to be in the cache.
 class SharedType {
  public:
   struct Hash {

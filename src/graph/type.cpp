@@ -23,7 +23,8 @@ Type row_major(DType dtype, const Lengths& shape, const Length& row_stride) {
   return type;
 }
 
-/// At least once the symbols are large. False where that depends on which of them are.
+/// Whether left < right, at least once the symbols are large. False where that depends on which of
+/// them are large.
 bool is_below(const Length& left, const Length& right) {
   const auto mine = left.terms();
   const auto theirs = right.terms();
@@ -56,7 +57,7 @@ Type contiguous(DType dtype, const Lengths& shape) {
 Type with_aligned_rows(DType dtype, const Lengths& shape) {
   if (shape.empty()) return contiguous(dtype, shape);
   const int unit = kRowAlignmentBytes / element_bytes(dtype);
-  // Where no `Length` can count the units, one for each element is enough.
+  // If no `Length` can count the alignment units, allow one for each element.
   return row_major(dtype, shape, unit * shape.back().ceil_divided_by(unit).value_or(shape.back()));
 }
 
@@ -113,8 +114,9 @@ std::optional<Lengths> strides_of_view(const Type& type, const Lengths& shape) {
   if (element_count(type.shape) != element_count(shape)) return std::nullopt;
   if (is_empty(shape)) return contiguous(type.dtype, shape).strides;
 
-  // From the last axis on, each new axis is cut from a run of evenly spaced elements. A run grows
-  // by an old axis only when it must, and only if that axis carries its spacing on.
+  // Going from the last axis to the first, each new axis is cut from a run of evenly spaced
+  // elements. A run takes in another old axis only when it must, and only if that axis continues
+  // its spacing.
   Lengths strides(shape.size());
   Length stride = 1;
   Length run = 1;

@@ -1,4 +1,4 @@
-// Who reads a value, seen through the nodes that only hand its elements on.
+// Use counts that look through the nodes that only forward a value's elements.
 #pragma once
 
 #include <vector>
@@ -7,16 +7,16 @@
 
 namespace octavo::graph {
 
-/// Reshapes, copies and casts between the wider dtypes hand elements on in row-major order.
+/// Reshapes, copies and casts between the wider dtypes forward their elements, in row-major order.
 class Uses {
  public:
   explicit Uses(const Graph& graph);
 
   /// The node that computed the elements of `value`.
   Value source(Value value) const { return sources_[value]; }
-  /// How many operands of other nodes are `value`, or are handed on from it. Dead nodes count.
+  /// How many operands of other nodes are `value`, or are forwarded from it. Dead nodes count.
   int count(Value value) const { return counts_[value]; }
-  /// Whether a node that reads `value` is all that reads its source.
+  /// Whether the node that reads `value` is the only reader of its source.
   bool is_sole(Value value) const { return count(source(value)) == 1; }
 
  private:

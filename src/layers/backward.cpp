@@ -1,7 +1,7 @@
 // The backward passes of projections and of the gated MLP.
 //
 // The workspace is a stack, so what is needed longest is taken first. Every dX comes before the
-// dW of the same input, whose transpose can then use the room of the forms for dX.
+// dW of the same input, whose transposed codes can then use the room of the forms for dX.
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -17,10 +17,10 @@ namespace {
 /// The sum of the layers' dX, which then goes back through the norm, or to the tokens.
 class InputGradient {
  public:
-  InputGradient(Pass& pass, const BackwardInput& input) : pass_(pass), input_(input) {
-    if (input.norm) {
+  InputGradient(LayerCall& pass, const BackwardInput& input) : pass_(pass), input_(input) {
+    if (input.norm && input.needs_gradient()) {
       if (pass.groups()) pass.check().fail("experts take no norm");
-      sum_ = pass.take_values(input.norm->x.dtype, input.norm->x.shape);
+      sum_ = pass.take_values(input.x.dtype, input.x.shape);
     } else if (input.x_gradient) {
       sum_ = pass.take_rows_for("the input's gradient", *input.x_gradient);
     }
@@ -32,22 +32,17 @@ class InputGradient {
   }
 
   void finish() const {
-    if (!input_.norm) {
-      if (input_.x_gradient) pass_.deliver(sum_, *input_.x_gradient);
-      return;
+    if (input_.norm && input_.needs_gradient()) {
+      const auto& [norm, weight_gradient, bias_gradient, skip_gradient] = *input_.norm;
+      differentiate_norm(pass_, input_.x, norm, {.gradient = sum_, .skip = skip_gradient},
+                         {input_.x_gradient, weight_gradient, bias_gradient});
+    } else if (input_.x_gradient) {
+      pass_.deliver(sum_, *input_.x_gradient);
     }
-    const auto& [norm, x, weight_gradient] = *input_.norm;
-    const Checks& check = pass_.check();
-    if (input_.x_gradient) check_fused_matrix(check, "the input's gradient", *input_.x_gradient, x);
-    if (weight_gradient) {
-      check.output("the norm's gradient", *weight_gradient, {1, 1, x.shape.columns});
-    }
-    find_norm_gradient(pass_, checked_norm(check, norm, x), sum_, input_.x_gradient,
-                       weight_gradient);
   }
 
  private:
-  Pass& pass_;
+  LayerCall& pass_;
   const BackwardInput& input_;
   View sum_;
   Store store_ = Store::overwrite;
@@ -59,33 +54,83 @@ bool needs_gradient(const BackwardLayer& layer) {
   return layer.weight_gradient || layer.bias_gradient;
 }
 
-/// Absent if no dW reads it.
-std::optional<QuantizedView> checked_saved_input(const Pass& pass, const SavedInput& saved,
-                                                 std::span<const BackwardLayer> layers) {
-  if (std::ranges::none_of(layers, needs_weight_gradient)) return std::nullopt;
-  const QuantizedView x{saved.codes, saved.scale, pass.casts().weight};
-  pass.check().quantized_view("the saved input", x);
-  pass.check().shape("the saved input", x.data, pass.input_operand(x.data.shape.columns));
-  return x;
+/// The form that a dW reads of an input whose codes weren't saved. The forward pass's scales serve
+/// again, unless this form has its own.
+CastTarget target_for_recast(LayerCall& pass, Shape shape, const View& saved_scale) {
+  const RecipeCasts& casts = pass.casts();
+  QuantizedView out = take_transposed(pass, shape);
+  if (casts.saves_forward_input()) out.scale = saved_scale;
+  return {out, casts.operand_rule(), casts.saves_forward_input()};
 }
 
-void find_weight_gradients(Pass& pass, const std::optional<QuantizedView>& x,
-                           std::span<const BackwardProducts> layers) {
-  if (!x) return;
-  const Call::Scope scope(pass);
-  const bool lacks_padding = pass.groups() && !pass.input_groups();
-  const Operand operand = lacks_padding
-                              ? Operand{transposed_and_padded(pass, x->data, pass.groups())}
-                              : second_operand(pass, *x);
-  for (const BackwardProducts& layer : layers) layer.find_weight_gradient(operand);
-}
+/// X as the second operand of the layers' dW. It does nothing if they have none.
+class WeightGradients {
+ public:
+  WeightGradients(LayerCall& pass, const BackwardInput& input,
+                  std::span<const BackwardLayer> layers)
+      : pass_(pass), input_(input), is_needed_(std::ranges::any_of(layers, needs_weight_gradient)) {
+    if (!is_needed_) return;
+    const Checks& check = pass.check();
+    const auto& [codes, scale] = input.saved;
+    if (codes) {
+      check.quantized_view("the saved input", {*codes, scale, pass.casts().weight});
+      check.shape("the saved input", *codes, pass.input_operand(codes->shape.columns));
+      return;
+    }
+    if (pass.groups()) check.fail("experts need the saved codes of their input");
+    check.float_view("x", input.x, pass.matrix(input.x.shape.columns));
+    if (pass.casts().saves_forward_input()) {
+      check.scale("the saved input", scale, input.x.shape, pass.casts().weight);
+    }
+  }
+
+  TokenFolds token_folds() const {
+    return is_needed_ ? TokenFolds::of(pass_, input_.saved.scale) : TokenFolds{};
+  }
+
+  void find(std::span<const BackwardProducts> layers) const {
+    if (!is_needed_) return;
+    const Call::Scope scope(pass_);
+    const Operand x = operand();
+    for (const BackwardProducts& layer : layers) layer.find_weight_gradient(x);
+  }
+
+ private:
+  Operand operand() const {
+    const auto& [codes, scale] = input_.saved;
+    if (!codes) return second_operand(pass_, cast_again());
+    const bool lacks_padding = pass_.groups() && !pass_.input_groups();
+    if (lacks_padding) return {transposed_and_padded(pass_, *codes, pass_.groups())};
+    return second_operand(pass_, {*codes, scale, pass_.casts().weight});
+  }
+
+  QuantizedView cast_again() const {
+    const Shape shape = input_.x.shape;
+    const View& saved = input_.saved.scale;
+    const CastTarget target = pass_.casts().weight == Granularity::tensor
+                                  ? CastTarget{.out = take_transposed(pass_, shape),
+                                               .rule = pass_.casts().operand_rule(),
+                                               .amax = ScaleMap::of(saved, Granularity::tensor),
+                                               .amax_is_given = true}
+                                  : target_for_recast(pass_, shape, saved);
+    if (input_.norm) {
+      recast(pass_, checked_norm(pass_.check(), input_.norm->norm, input_.x), target);
+    } else {
+      cast(pass_, input_.x, target);
+    }
+    return target.out;
+  }
+
+  LayerCall& pass_;
+  const BackwardInput& input_;
+  bool is_needed_;
+};
 
 /// Makes the forms of gate's and up's gradients from the product's, and finds down's dW.
-void differentiate_gate(Pass& pass, const GatedMlpBackward& mlp, const View& product_gradient,
-                        GatedGradientRequest request, const BackwardProducts& down) {
+void differentiate_gate(LayerCall& pass, const GatedMlpBackward& mlp, GatedProduct source,
+                        const View& product_gradient, GatedGradientRequest request,
+                        const BackwardProducts& down) {
   const Call::Scope scope(pass);
-  const RecipeCasts& casts = pass.casts();
-  GatedProduct source = mlp.product;
   request.groups = request.product.groups = pass.groups();
   if (const auto& routing = pass.routing()) {
     source.row_weights = routing->weight_of_row;
@@ -95,45 +140,48 @@ void differentiate_gate(Pass& pass, const GatedMlpBackward& mlp, const View& pro
   if (!mlp.down.weight_gradient)
     return cast_gated_gradient(pass, source, product_gradient, request);
 
-  QuantizedView product = take_transposed(pass, pass.padded_matrix(source.gate.shape.columns));
-  if (casts.saves_forward_input()) product.scale = mlp.product_scale;
-  request.product.add({product, casts.operand_rule(), casts.saves_forward_input()});
+  const CastTarget product =
+      target_for_recast(pass, pass.padded_matrix(source.gate.shape.columns), mlp.product_scale);
+  request.product.add(product);
   cast_gated_gradient(pass, source, product_gradient, request);
-  down.find_weight_gradient(second_operand(pass, product));
+  down.find_weight_gradient(second_operand(pass, product.out));
 }
 
-void check_saved_product(const Pass& pass, const GatedMlpBackward& mlp) {
+GatedProduct checked_saved_product(const LayerCall& pass, const GatedMlpBackward& mlp) {
   const Checks& check = pass.check();
-  const Shape hidden = pass.matrix(mlp.product.gate.shape.columns);
-  check_gated_product(check, mlp.product);
-  check.shape("gate's output", mlp.product.gate, hidden);
+  const GatedProduct product = checked_product(check, mlp.product);
+  const Shape hidden = pass.matrix(product.gate.shape.columns);
+  check.shape("gate's output", product.gate, hidden);
   if (mlp.down.weight_gradient && pass.casts().saves_forward_input()) {
     check.scale("the product", mlp.product_scale, hidden, pass.casts().weight);
   }
   if (mlp.choice_weight_gradient) {
     check.output("the routing weights' gradient", *mlp.choice_weight_gradient, {1, 1, hidden.rows});
   }
+  return product;
 }
 
 }  // namespace
 
 void project_backward(const BackwardInput& input, std::span<const BackwardLayer> layers,
                       std::span<const View> gradients, Recipe recipe, const Context& context) {
-  Pass pass(context, recipe, gradients.empty() ? 0 : gradients.front().shape.rows, input.offsets);
+  LayerCall pass(context, recipe, gradients.empty() ? 0 : gradients.front().shape.rows,
+                 input.offsets);
   const Checks& check = pass.check();
   if (layers.empty() || layers.size() != gradients.size()) {
     check.fail(layers.size(), " layers came with ", gradients.size(),
                " gradients, but there must be a layer or more, and a gradient for each");
   }
-  const auto x = checked_saved_input(pass, input.saved, layers);
+  const WeightGradients weight_gradients(pass, input, layers);
 
   pass.expect_products(2 * static_cast<int>(layers.size()));
+  const TokenFolds tokens = weight_gradients.token_folds();
   std::vector<BackwardProducts> products;
   products.reserve(layers.size());
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const std::int64_t features = gradients[i].shape.columns;
     check.float_view("the gradient", gradients[i], pass.matrix(features));
-    products.emplace_back(pass, layers[i], features);
+    products.emplace_back(pass, layers[i], features, tokens);
   }
   {
     const Call::Scope scope(pass);
@@ -141,59 +189,60 @@ void project_backward(const BackwardInput& input, std::span<const BackwardLayer>
     for (std::size_t i = 0; i < layers.size(); ++i) {
       const Call::Scope layer_scope(pass);
       if (input.needs_gradient()) products[i].take_form_for_input();
-      cast(pass, gradients[i], products[i].request(input.saved.scale));
+      cast(pass, gradients[i], products[i].request());
       sum.add(products[i]);
     }
     sum.finish();
   }
-  find_weight_gradients(pass, x, products);
+  weight_gradients.find(products);
 }
 
 void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Context& context) {
-  Pass pass(context, recipe, mlp.gradient.shape.rows, {}, mlp.choices);
+  LayerCall pass(context, recipe, mlp.gradient.shape.rows, {}, mlp.choices);
   const BackwardInput& input = mlp.input;
-  const bool has_up = is_gated(mlp.product.activation);
+  const bool has_up = mlp.product.form == MlpForm::gated;
   const BackwardLayer up = has_up ? mlp.up : BackwardLayer{};
-  if (mlp.choices && !has_up) pass.check().fail("experts need a gated activation");
+  if (mlp.choices && !has_up) pass.check().fail("experts must be gated");
   const bool passes_down = input.needs_gradient() || needs_gradient(mlp.gate) ||
                            needs_gradient(up) || mlp.choice_weight_gradient;
   pass.check().float_view("the gradient", mlp.gradient);
 
   pass.expect_products(6);
-  BackwardProducts down(pass, mlp.down, mlp.gradient.shape.columns);
-  if (!passes_down && !mlp.down.weight_gradient) {
-    return pass.cast_tokens("the gradient", mlp.gradient, down.request({}));
-  }
-  check_saved_product(pass, mlp);
-  const Shape hidden = mlp.product.gate.shape;
-  const auto x = checked_saved_input(pass, input.saved, std::array{mlp.gate, up});
+  const bool reads_product = passes_down || mlp.down.weight_gradient;
+  const GatedProduct product = reads_product ? checked_saved_product(pass, mlp) : GatedProduct{};
+  BackwardProducts down(
+      pass, mlp.down, mlp.gradient.shape.columns,
+      mlp.down.weight_gradient ? TokenFolds::of(pass, mlp.product_scale) : TokenFolds{});
+  if (!reads_product) return pass.cast_tokens("the gradient", mlp.gradient, down.request());
+  const WeightGradients weight_gradients(pass, input, std::array{mlp.gate, up});
 
   // If only the product is wanted, any matrix of its kind can stand for its gradient.
   const View product_gradient =
-      passes_down ? pass.take_values(mlp.product.gate.dtype, hidden) : mlp.product.gate;
+      passes_down ? pass.take_values(product.gate.dtype, product.gate.shape) : product.gate;
   {
     const Call::Scope scope(pass);
     if (passes_down) down.take_form_for_input();
-    pass.cast_tokens("the gradient", mlp.gradient, down.request(mlp.product_scale));
+    pass.cast_tokens("the gradient", mlp.gradient, down.request());
     down.find_input_gradient(product_gradient, Store::overwrite);
   }
 
-  std::array products{BackwardProducts(pass, mlp.gate, hidden.columns),
-                      BackwardProducts(pass, up, hidden.columns)};
+  const TokenFolds tokens = weight_gradients.token_folds();
+  const std::int64_t features = mlp.product.first.shape.columns;
+  std::array products{BackwardProducts(pass, mlp.gate, features, tokens),
+                      BackwardProducts(pass, up, features, tokens)};
   {
     const Call::Scope scope(pass);
     if (input.needs_gradient()) {
       products[0].take_form_for_input();
       if (has_up) products[1].take_form_for_input();
     }
-    differentiate_gate(
-        pass, mlp, product_gradient,
-        {products[0].request(input.saved.scale), products[1].request(input.saved.scale), {}}, down);
+    differentiate_gate(pass, mlp, product, product_gradient,
+                       {mlp.product.form, products[0].request(), products[1].request()}, down);
     InputGradient sum(pass, input);
     for (const BackwardProducts& layer : products) sum.add(layer);
     sum.finish();
   }
-  find_weight_gradients(pass, x, products);
+  weight_gradients.find(products);
 }
 
 }  // namespace octavo

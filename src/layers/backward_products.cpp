@@ -4,17 +4,32 @@ namespace octavo {
 namespace {
 
 /// G or Gᵀ as a first operand, with the scales of the saved operand's rows folded in.
-CastTarget folded_into(const QuantizedView& out, const View& saved_scale,
-                       const RecipeCasts& casts) {
+CastTarget folded_into(const QuantizedView& out, const View& saved_scale, const RecipeCasts& casts,
+                       float gain = 1) {
   const ScaleMap fold = ScaleMap::of(saved_scale, casts.weight).transposed();
-  return {out, ScaleRule::for_gradients(casts.gradient_dtype), false,
-          casts.folds_scales() ? fold : ScaleMap{}};
+  ScaleRule rule = ScaleRule::for_layers(casts.gradient_dtype);
+  rule.gain = gain;
+  return {out, rule, false, casts.folds_scales() ? fold : ScaleMap{}};
 }
 
 }  // namespace
 
-BackwardProducts::BackwardProducts(Pass& pass, const BackwardLayer& layer, std::int64_t features)
-    : pass_(pass), layer_(layer), features_(features) {
+TokenFolds TokenFolds::of(LayerCall& pass, const View& saved_scale) {
+  const std::int64_t tokens = pass.matrix(1).rows;
+  if (!pass.casts().folds_scales() || tokens == 0) return {saved_scale, {}};
+  const std::int64_t tiles = ceil_div(pass.padded_matrix(1).rows, kTileLength);
+  const TokenFolds found{pass.take_floats(pass.matrix(1)),
+                         {tiles, pass.take_array<std::uint32_t>(tiles * Outliers::kMasksPerTile),
+                          pass.take_array<float>(tiles * kTileLength)}};
+  pass.run(&Backend::find_outliers,
+           FindOutliersJob{ScaleMap::of(saved_scale, Granularity::row), tokens, pass.groups(),
+                           static_cast<float*>(found.folds.data), found.outliers});
+  return found;
+}
+
+BackwardProducts::BackwardProducts(LayerCall& pass, const BackwardLayer& layer,
+                                   std::int64_t features, const TokenFolds& tokens)
+    : pass_(pass), layer_(layer), features_(features), tokens_(tokens) {
   if (layer.bias_gradient) {
     pass.check().output("the bias's gradient", *layer.bias_gradient, pass.stack_of(1, features));
   }
@@ -41,15 +56,19 @@ void BackwardProducts::take_form_for_input() {
       pass_.take_operand(casts.gradient_dtype, pass_.padded_matrix(features_), casts.gradient);
 }
 
-CastRequest BackwardProducts::request(const View& x_scale) const {
+CastRequest BackwardProducts::request() const {
+  const float gain = layer_.multiplier;
   CastRequest request;
   if (for_input_) {
-    CastTarget target = folded_into(*for_input_, weight_scale_, pass_.casts());
+    CastTarget target = folded_into(*for_input_, weight_scale_, pass_.casts(), gain);
     target.folds_powers_of_two = !target.fold || !is_fp8(layer_.weight.dtype);
     request.add(target);
   }
-  if (for_weight_) request.add(folded_into(*for_weight_, x_scale, pass_.casts()).transposed());
+  if (for_weight_) {
+    request.add(folded_into(*for_weight_, tokens_.folds, pass_.casts(), gain).transposed());
+  }
   request.column_sums = layer_.bias_gradient;
+  request.column_sum_gain = gain;
   request.groups = pass_.groups();
   return request;
 }
@@ -73,20 +92,25 @@ void BackwardProducts::find_input_gradient(const View& out, Store store) const {
 
 void BackwardProducts::find_weight_gradient(const Operand& x) const {
   if (!for_weight_ || !layer_.weight_gradient) return;
-  pass_.check().product_output("the weight's gradient", *layer_.weight_gradient,
+  const View& out = *layer_.weight_gradient;
+  pass_.check().product_output("the weight's gradient", out,
                                pass_.stack_of(features_, x.codes.shape.rows));
-  multiply(pass_, Operand::of(*for_weight_), x, *layer_.weight_gradient, {}, Store::overwrite,
-           {Ragged::k, pass_.groups()});
+  const Operand gradient = Operand::of(*for_weight_);
+  multiply(pass_, gradient, x, out, {}, Store::overwrite, {Ragged::k, pass_.groups()});
+  if (!tokens_.outliers || out.shape.elements() == 0) return;
+  pass_.run(&Backend::add_outliers,
+            AddOutliersJob{gradient.codes, x.codes, gradient.scales, x.scales, out, pass_.groups(),
+                           tokens_.outliers});
 }
 
-QuantizedView take_transposed(Pass& pass, Shape shape) {
+QuantizedView take_transposed(LayerCall& pass, Shape shape) {
   return pass
       .take_operand(DType::e4m3, {shape.batches, shape.columns, shape.rows},
                     transposed(pass.casts().weight))
       .transposed();
 }
 
-Operand second_operand(Pass& pass, const QuantizedView& saved) {
+Operand second_operand(LayerCall& pass, const QuantizedView& saved) {
   return {laid_out_for_gemm(pass, saved.data.transposed()),
           pass.casts().folds_scales() ? ScaleMap{} : ScaleMap::of(saved.transposed())};
 }

@@ -9,23 +9,33 @@
 
 #include <optional>
 
-#include "layers/pass.h"
+#include "layers/layer_call.h"
 #include "layers/projections.h"
 #include "ops/cast.h"
 #include "ops/multiply.h"
 
 namespace octavo {
 
+/// What is folded into Gᵀ for each dW of one saved input: its scales, capped at the outliers.
+struct TokenFolds {
+  View folds;
+  Outliers outliers;
+
+  /// Runs a job if the recipe folds scales.
+  static TokenFolds of(LayerCall& pass, const View& saved_scale);
+};
+
 /// One layer's steps, in this order. The forms of G outlive each other, so the caller takes each in
 /// the scope that suits it. A step for an absent gradient does nothing.
 class BackwardProducts {
  public:
   /// Takes the form for dW. G has a row for each of the pass's, and this many columns.
-  BackwardProducts(Pass& pass, const BackwardLayer& layer, std::int64_t features);
+  BackwardProducts(LayerCall& pass, const BackwardLayer& layer, std::int64_t features,
+                   const TokenFolds& tokens);
 
   void take_form_for_input();
   /// What to make of G.
-  CastRequest request(const View& x_scale) const;
+  CastRequest request() const;
   void find_input_gradient(const View& out, Store store) const;
   /// `x` comes from `second_operand`.
   void find_weight_gradient(const Operand& x) const;
@@ -33,18 +43,19 @@ class BackwardProducts {
  private:
   QuantizedView weight_in_fp8() const;
 
-  Pass& pass_;
+  LayerCall& pass_;
   const BackwardLayer& layer_;
   std::int64_t features_;
+  TokenFolds tokens_;
   View weight_scale_;  ///< in the recipe's granularity, once there is a form for dX
   std::optional<QuantizedView> for_input_;
   std::optional<QuantizedView> for_weight_;
 };
 
 /// Room for a saved operand that is cast anew, as a backward product reads it.
-QuantizedView take_transposed(Pass& pass, Shape shape);
+QuantizedView take_transposed(LayerCall& pass, Shape shape);
 
 /// Moves the codes if a product can't read them as they lie, so that several products needn't.
-Operand second_operand(Pass& pass, const QuantizedView& saved);
+Operand second_operand(LayerCall& pass, const QuantizedView& saved);
 
 }  // namespace octavo

@@ -11,7 +11,8 @@
 namespace octavo {
 namespace {
 
-CastTarget target_for_product(Pass& pass, const ForwardInput& input, Shape shape) {
+/// A form whose codes lie in the workspace.
+CastTarget target_for_product(LayerCall& pass, const ForwardInput& input, Shape shape) {
   const RecipeCasts& casts = pass.casts();
   CastTarget target{pass.take_operand(DType::e4m3, shape, casts.input), casts.operand_rule()};
   if (input.frozen && input.frozen->x_scale) {
@@ -19,10 +20,19 @@ CastTarget target_for_product(Pass& pass, const ForwardInput& input, Shape shape
     target.scale_is_given = true;
     pass.check().scale("x", target.out.scale, shape, casts.input);
   }
+  if (input.saved && casts.saves_forward_input()) {
+    const View& saved = input.saved->scale;
+    pass.check().scale("the saved input", saved, shape, casts.input);
+    if (casts.input == Granularity::tensor) {
+      target.amax = ScaleMap::of(saved, casts.input);
+    } else {
+      target.out.scale = saved;
+    }
+  }
   return target;
 }
 
-QuantizedView weight_in_fp8(Pass& pass, const ForwardLayer& layer) {
+QuantizedView weight_in_fp8(LayerCall& pass, const ForwardLayer& layer) {
   if (is_fp8(layer.weight.dtype)) return pass.given_weight(layer.weight, layer.weight_scale);
   const QuantizedView weight{pass.take_codes(DType::e4m3, layer.weight.shape), layer.weight_scale,
                              pass.casts().weight};
@@ -31,18 +41,19 @@ QuantizedView weight_in_fp8(Pass& pass, const ForwardLayer& layer) {
   return weight;
 }
 
-QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
+QuantizedView cast_input(LayerCall& pass, const ForwardInput& input) {
   const Checks& check = pass.check();
   const RecipeCasts& casts = pass.casts();
   const Shape shape = pass.input_operand(input.x.shape.columns);
   CastRequest request;
   request.groups = pass.input_groups();
-  if (!input.saved || !casts.saves_forward_input()) {
+  if (input.saved && input.frozen) check.fail("frozen layers save no input");
+  const std::optional<View> saved_codes = input.saved ? input.saved->codes : std::nullopt;
+  if (!saved_codes || !casts.saves_forward_input()) {
     request.add(target_for_product(pass, input, shape));
   }
-  if (input.saved) {
-    if (input.frozen) check.fail("frozen layers save no input");
-    const QuantizedView saved{input.saved->codes, input.saved->scale, casts.weight};
+  if (input.saved && saved_codes) {
+    const QuantizedView saved{*saved_codes, input.saved->scale, casts.weight};
     check.shape("the saved input", saved.data, shape);
     check.quantized_output("the saved input", saved);
     request.add({saved, casts.operand_rule()});
@@ -57,7 +68,7 @@ QuantizedView cast_input(Pass& pass, const ForwardInput& input) {
 
 }  // namespace
 
-void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features) {
+void check_layer(const LayerCall& pass, const ForwardLayer& layer, std::int64_t features) {
   const Checks& check = pass.check();
   const Shape weight = layer.weight.shape;
   if (!is_fp8(layer.weight.dtype)) check.float_view("weight", layer.weight);
@@ -72,16 +83,23 @@ void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t featu
     check.vector("bias", *layer.bias, weight.rows);
   }
   check.output("the output", layer.y, pass.matrix(weight.rows));
+  if (layer.residual) {
+    if (pass.groups()) check.fail("experts take no residual");
+    check_aligned_matrix(check, "the residual", layer.residual->x, layer.y.shape);
+  }
 }
 
-void apply_layer(Pass& pass, const Operand& x, const ForwardLayer& layer) {
+void apply_layer(LayerCall& pass, const Operand& x, const ForwardLayer& layer) {
   const Call::Scope scope(pass);
   const QuantizedView weight = weight_in_fp8(pass, layer);
+  const auto& residual = layer.residual;
+  const Fusions fusions =
+      residual ? Fusions{.residual = residual->x, .multiplier = residual->multiplier} : Fusions{};
   multiply(pass, x, Operand::of(weight), layer.y, {.bias = layer.bias}, Store::overwrite,
-           {pass.input_groups() ? Ragged::padded_rows : Ragged::rows, pass.groups()});
+           {pass.input_groups() ? Ragged::padded_rows : Ragged::rows, pass.groups()}, fusions);
 }
 
-void project(Pass& pass, const ForwardInput& input, std::span<const ForwardLayer> layers) {
+void project(LayerCall& pass, const ForwardInput& input, std::span<const ForwardLayer> layers) {
   pass.check().float_view("x", input.x);
   if (input.norm && pass.groups()) pass.check().fail("experts take no norm");
   for (const ForwardLayer& layer : layers) check_layer(pass, layer, input.x.shape.columns);
@@ -91,7 +109,7 @@ void project(Pass& pass, const ForwardInput& input, std::span<const ForwardLayer
   for (const ForwardLayer& layer : layers) apply_layer(pass, x, layer);
 }
 
-PruningCounts start_counts(Pass& pass, const View& counts) {
+PruningCounts start_counts(LayerCall& pass, const View& counts) {
   const Checks& check = pass.check();
   check.output("the counts", counts, pass.matrix(2));
   if (counts.dtype != DType::float32 || (counts.shape.rows > 1 && counts.strides.row != 2)) {
@@ -103,27 +121,28 @@ PruningCounts start_counts(Pass& pass, const View& counts) {
 
 void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,
                      const Context& context) {
-  Pass pass(context, recipe, input.x.shape.rows, input.offsets);
+  LayerCall pass(context, recipe, input.x.shape.rows, input.offsets);
   pass.adopt(input.frozen);
   pass.expect_products(static_cast<int>(layers.size()));
   project(pass, input, layers);
 }
 
 void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context& context) {
-  Pass pass(context, recipe, mlp.input.x.shape.rows, {}, mlp.choices);
+  LayerCall pass(context, recipe, mlp.input.x.shape.rows, {}, mlp.choices);
   if (mlp.input.frozen && mlp.input.frozen->x_scale)
     pass.check().fail("an MLP takes no given scale");
   pass.adopt(mlp.input.frozen);
   const RecipeCasts& casts = pass.casts();
-  GatedProduct product{mlp.gate.y, mlp.up.y, mlp.activation};
+  if (mlp.choices && mlp.form != MlpForm::gated) pass.check().fail("experts must be gated");
+  GatedProduct product =
+      checked_product(pass.check(), {mlp.activation, mlp.form, mlp.gate.y, mlp.up.y});
   if (const auto& routing = pass.routing()) product.row_weights = routing->weight_of_row;
   const std::int64_t hidden_features = product.gate.shape.columns;
-  check_gated_product(pass.check(), product);
   if (mlp.counts) product.counts = start_counts(pass, *mlp.counts);
 
   pass.expect_products(3);
   const std::array layers{mlp.gate, mlp.up};
-  project(pass, mlp.input, std::span(layers).first(projections_before(mlp.activation)));
+  project(pass, mlp.input, std::span(layers).first(mlp.form == MlpForm::gated ? 2 : 1));
 
   ForwardLayer down = mlp.down;
   down.y = pass.take_rows_for("the output", mlp.down.y);
@@ -142,7 +161,7 @@ void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context&
 void multiply_grouped(const GroupedProduct& product, const Context& context) {
   const Shape x = product.x.data.shape;
   const std::int64_t features = product.weight.data.shape.rows;
-  Pass pass(context, Recipe::rowwise, x.rows, product.offsets);
+  LayerCall pass(context, Recipe::rowwise, x.rows, product.offsets);
   const Checks& check = pass.check();
   check.quantized_view("x", product.x);
   check.quantized_view("weight", product.weight);

@@ -3,22 +3,22 @@
 
 #include <span>
 
-#include "layers/pass.h"
+#include "layers/layer_call.h"
 #include "layers/projections.h"
 #include "ops/multiply.h"
 
 namespace octavo {
 
 /// For an input of this many features.
-void check_layer(const Pass& pass, const ForwardLayer& layer, std::int64_t features);
+void check_layer(const LayerCall& pass, const ForwardLayer& layer, std::int64_t features);
 
 /// Casts the weight, unless it is FP8, and multiplies.
-void apply_layer(Pass& pass, const Operand& x, const ForwardLayer& layer);
+void apply_layer(LayerCall& pass, const Operand& x, const ForwardLayer& layer);
 
 /// Checks the layers, casts their input and applies them.
-void project(Pass& pass, const ForwardInput& input, std::span<const ForwardLayer> layers);
+void project(LayerCall& pass, const ForwardInput& input, std::span<const ForwardLayer> layers);
 
 /// Checks and zeroes them.
-PruningCounts start_counts(Pass& pass, const View& counts);
+PruningCounts start_counts(LayerCall& pass, const View& counts);
 
 }  // namespace octavo

@@ -1,25 +1,24 @@
 // down(activation(gate(X)) * up(X)). The product in the middle is never saved: the backward pass
 // computes it again from the outputs of gate and up.
 //
-// An activation that isn't gated has no up projection, and all that is given for one is ignored.
+// Only the form `gated` has an up projection of its own, and the others ignore all that is given
+// for one. Their first layer is `gate`. A joined weight is thus one layer, with one product each
+// way.
 //
-// With choices it is a block of experts, whose layers are stacks as with offsets, and have no bias.
-// X, Y and their gradients have a row for each token, and are as a norm's input. All that lies
-// between, the saved input too, has a row for each choice. The choice's weight goes into the
+// With choices it is a block of gated experts, whose layers are stacks as with offsets, with no
+// bias. X, Y and their gradients have a row for each token, and are as a norm's input. All that
+// lies between, the saved input too, has a row for each choice. The choice's weight goes into the
 // product, so down's output isn't needed for the weight's gradient, and isn't saved.
 #pragma once
 
 #include <optional>
 
+#include "layers/gate.h"
 #include "layers/projections.h"
 #include "ops/routing.h"
 #include "plan/fused_jobs.h"
 
 namespace octavo {
-
-constexpr std::size_t projections_before(Activation activation) {
-  return is_gated(activation) ? 2 : 1;
-}
 
 struct GatedMlpForward {
   ForwardInput input;
@@ -28,10 +27,11 @@ struct GatedMlpForward {
   ForwardLayer up;
   ForwardLayer down;
   Activation activation = Activation::silu;
+  MlpForm form = MlpForm::gated;
   /// Written for down's dW, unless that takes a form of its own, as under `blockwise`.
   std::optional<View> product_scale;
   std::optional<Choices> choices = {};
-  /// Under `relu2`, contiguous float32 of [M, 2], written: what pruning would drop. See
+  /// For a plain `relu2`, contiguous float32 of [M, 2], written: what pruning would drop. See
   /// PruningCounts.
   std::optional<View> counts = {};
 };
@@ -42,8 +42,8 @@ struct GatedMlpBackward {
   BackwardLayer up;
   BackwardLayer down;
   View gradient;
-  GatedProduct product;  ///< not read if only down's bias needs a gradient
-  View product_scale;    ///< read only for down's dW
+  Gate product;        ///< its matrices aren't read if only down's bias needs a gradient
+  View product_scale;  ///< read only for down's dW
   std::optional<Choices> choices = {};
   std::optional<View> choice_weight_gradient = {};
 };

@@ -15,6 +15,7 @@
 #include <optional>
 #include <span>
 
+#include "layers/norm.h"
 #include "octavo/context.h"
 #include "octavo/quantized.h"
 #include "octavo/view.h"
@@ -23,24 +24,19 @@
 
 namespace octavo {
 
-inline constexpr std::size_t kMostProjections = 3;
-
-/// An RMSNorm whose result is X. Its input and weight have one dtype and aligned rows.
-struct Norm {
-  View weight;
-  float epsilon = 0;
-  float weight_offset = 0;
-  View inverse_rms;  ///< one row of M, which the forward pass writes
-};
+inline constexpr std::size_t kMaxProjections = 5;
 
 /// X as the forward pass leaves it for dW. It has the granularity of the recipe's weights. In
 /// blocks and with groups, it is padded: see plan/groups.h.
+///
+/// Without codes, the backward pass casts X again. That isn't for groups. To get the same codes,
+/// it reads the scales of the rows, or in the scale's place a tensor's amax. Blocks need neither.
 struct SavedInput {
-  View codes;
+  std::optional<View> codes;
   View scale;
 };
 
-/// Frozen layers cast their inputs as `quantize` does by default, and as their checkpoint says.
+/// Frozen layers cast their inputs as the recipe does, unless their checkpoint says otherwise.
 struct FrozenCasts {
   float amax_limit = std::numeric_limits<float>::infinity();
   /// For projections, in place of scales found from X: one value, or one for each row.
@@ -49,7 +45,7 @@ struct FrozenCasts {
 
 struct ForwardInput {
   View x;
-  std::optional<Norm> norm;
+  std::optional<Norm> norm;  ///< X is then its result, in the dtype of `x`
   std::optional<SavedInput> saved;
   std::optional<Indices> offsets = {};     ///< where each group's rows end
   std::optional<FrozenCasts> frozen = {};  ///< then nothing is saved
@@ -59,7 +55,8 @@ struct ForwardLayer {
   View weight;
   std::optional<View> bias;
   View y;
-  View weight_scale;  ///< written for dX, unless the weight is FP8
+  View weight_scale;                      ///< written for dX, unless the weight is FP8
+  std::optional<Residual> residual = {};  ///< not with groups
 };
 
 void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,
@@ -67,18 +64,23 @@ void project_forward(const ForwardInput& input, std::span<const ForwardLayer> la
 
 struct BackwardNorm {
   Norm norm;
-  View x;
   std::optional<View> weight_gradient;
+  std::optional<View> bias_gradient;
+  std::optional<View> skip_gradient;  ///< what reaches x around the block; added to its gradient
 };
 
 /// Here and in a BackwardLayer, no work is spent on a gradient that is absent.
 struct BackwardInput {
   std::optional<View> x_gradient;
-  std::optional<BackwardNorm> norm;  ///< present only if x or the norm's weight needs a gradient
-  SavedInput saved;                  ///< read only for dW
+  SavedInput saved;  ///< read only for dW
+  /// These two are read for the gradients of a norm, and for a dW whose input has no saved codes.
+  View x = {};
+  std::optional<BackwardNorm> norm = {};
   std::optional<Indices> offsets = {};
 
-  bool needs_gradient() const { return x_gradient || norm; }
+  bool needs_gradient() const {
+    return x_gradient || (norm && (norm->weight_gradient || norm->bias_gradient));
+  }
 };
 
 struct BackwardLayer {
@@ -87,6 +89,7 @@ struct BackwardLayer {
   View weight_scale;
   std::optional<View> weight_gradient;
   std::optional<View> bias_gradient;
+  float multiplier = 1;  ///< of the forward pass's residual sum; not for gate or up
 };
 
 /// `gradients` has the G of each layer. A layer that gets none is left out of both.

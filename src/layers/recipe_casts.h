@@ -34,7 +34,7 @@ struct RecipeCasts {
   constexpr bool saves_forward_input() const { return input == weight; }
 
   constexpr ScaleRule operand_rule() const {
-    ScaleRule rule = ScaleRule::standard(DType::e4m3);
+    ScaleRule rule = ScaleRule::for_layers(DType::e4m3);
     rule.amax_limit = amax_limit;
     return power_of_two ? rule.in_powers_of_two() : rule;
   }

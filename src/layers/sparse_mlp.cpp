@@ -9,18 +9,18 @@
 namespace octavo {
 namespace {
 
-View take_hidden(Pass& pass, DType dtype, std::int64_t features) {
+View take_hidden(LayerCall& pass, DType dtype, std::int64_t features) {
   View hidden = pass.take_values(dtype, pass.matrix(round_up(features, kPieceLength)));
   hidden.shape.columns = features;
   return hidden;
 }
 
-ForwardLayer with_unsaved_scale(Pass& pass, ForwardLayer layer) {
+ForwardLayer with_unsaved_scale(LayerCall& pass, ForwardLayer layer) {
   layer.weight_scale = pass.take_floats(scale_shape(layer.weight.shape, Granularity::row));
   return layer;
 }
 
-SparseMatrix checked_activation(const Pass& pass, const SparseView& view) {
+SparseMatrix checked_activation(const LayerCall& pass, const SparseView& view) {
   const SparseMatrix activation = checked_sparse(pass.check(), "the activation", view);
   if (activation.shape != pass.matrix(view.columns)) {
     pass.check().fail("the activation is ", activation.shape, ", but must be ",
@@ -31,15 +31,16 @@ SparseMatrix checked_activation(const Pass& pass, const SparseView& view) {
 
 /// out = gradient · weight. The weight is cast along the summed axis, so no scale has to be folded
 /// into a gradient that is also needed without it.
-void multiply_by_weight(Pass& pass, const Operand& gradient, const View& weight, const View& out) {
+void multiply_by_weight(LayerCall& pass, const Operand& gradient, const View& weight,
+                        const View& out) {
   const Call::Scope scope(pass);
-  const QuantizedView turned =
+  const QuantizedView transposed =
       pass.take_operand(DType::e4m3, weight.transposed().shape, Granularity::row);
-  cast(pass, weight, CastTarget{turned.transposed(), pass.casts().operand_rule()});
-  multiply(pass, gradient, Operand::of(turned), out);
+  cast(pass, weight, CastTarget{transposed.transposed(), pass.casts().operand_rule()});
+  multiply(pass, gradient, Operand::of(transposed), out);
 }
 
-void sum_columns(Pass& pass, const View& gradient, const View& out) {
+void sum_columns(LayerCall& pass, const View& gradient, const View& out) {
   pass.check().output("the bias's gradient", out, {1, 1, gradient.shape.columns});
   CastRequest request;
   request.column_sums = out;
@@ -47,7 +48,7 @@ void sum_columns(Pass& pass, const View& gradient, const View& out) {
 }
 
 /// From the gradient of up's output on.
-void differentiate_up(Pass& pass, const SparseMlpBackward& mlp, const SparseMatrix& gradient) {
+void differentiate_up(LayerCall& pass, const SparseMlpBackward& mlp, const SparseMatrix& gradient) {
   const Checks& check = pass.check();
   const std::int64_t hidden = gradient.shape.columns;
   if (const auto& out = mlp.input.x_gradient) {
@@ -56,7 +57,7 @@ void differentiate_up(Pass& pass, const SparseMlpBackward& mlp, const SparseMatr
     multiply_by_weight(pass, operand_of(gradient), mlp.up.weight, *out);
   }
   if (const auto& out = mlp.up.weight_gradient) {
-    const QuantizedView x{mlp.input.saved.codes, mlp.input.saved.scale};
+    const QuantizedView x{mlp.input.saved.codes.value_or(View{}), mlp.input.saved.scale};
     check.quantized_view("the saved input", x);
     check.shape("the saved input", x.data, pass.matrix(out->shape.columns));
     check.product_output("the weight's gradient", *out, {1, hidden, out->shape.columns});
@@ -74,7 +75,7 @@ void differentiate_up(Pass& pass, const SparseMlpBackward& mlp, const SparseMatr
 }  // namespace
 
 void sparse_mlp_forward(const SparseMlpForward& mlp, const Context& context) {
-  Pass pass(context, Recipe::rowwise, mlp.input.x.shape.rows, {});
+  LayerCall pass(context, Recipe::rowwise, mlp.input.x.shape.rows, {});
   const SparseMatrix activation = checked_activation(pass, mlp.activation);
   pass.check().quantized_output("the activation", {mlp.activation.data, mlp.activation.scale});
   check_layer(pass, mlp.down, activation.shape.columns);
@@ -93,7 +94,7 @@ void sparse_mlp_forward(const SparseMlpForward& mlp, const Context& context) {
 }
 
 void sparse_mlp_backward(const SparseMlpBackward& mlp, const Context& context) {
-  Pass pass(context, Recipe::rowwise, mlp.gradient.shape.rows, {});
+  LayerCall pass(context, Recipe::rowwise, mlp.gradient.shape.rows, {});
   const Checks& check = pass.check();
   check.float_view("the gradient", mlp.gradient);
   if (mlp.down.bias_gradient) sum_columns(pass, mlp.gradient, *mlp.down.bias_gradient);
@@ -102,7 +103,7 @@ void sparse_mlp_backward(const SparseMlpBackward& mlp, const Context& context) {
 
   const SparseMatrix activation = checked_activation(pass, mlp.activation);
   const Shape down{1, mlp.gradient.shape.columns, activation.shape.columns};
-  const ScaleRule rule = ScaleRule::for_gradients(DType::e4m3).in_powers_of_two();
+  const ScaleRule rule = ScaleRule::for_layers(DType::e4m3).in_powers_of_two();
   pass.expect_products(6);
   const QuantizedView gradient =
       pass.take_operand(DType::e4m3, mlp.gradient.shape, Granularity::row);

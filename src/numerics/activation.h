@@ -10,21 +10,18 @@
 
 namespace octavo {
 
-/// Only an MLP takes `relu2`, and only a product `relu`.
+/// A GEMM's epilogue takes all but `relu2`.
 enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu2, relu };
-
-/// Whether an MLP multiplies it by a second projection.
-constexpr bool is_gated(Activation kind) { return kind != Activation::relu2; }
 
 struct Activated {
   float value;
   float slope;
 };
 
-// The GPU's approximations are good to a few units of float32's last place near 0, and to 1e-5 of
-// the result far from it. So its bits may differ from the CPU's.
+// The GPU approximates exp and the reciprocal, so its bits may differ from the CPU's. The error is
+// a few float32 ulps near 0, and 1e-5 of the result far from it.
 #ifdef __CUDA_ARCH__
-/// Zero below 2^-126, which `__expf` spends three more instructions to avoid.
+/// Flushes results below 2^-126 to zero, which `__expf` spends three more instructions to avoid.
 OCTAVO_HOST_DEVICE float exponential(float x) {
   float power = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * std::numbers::log2e_v<float>));
@@ -38,7 +35,8 @@ OCTAVO_HOST_DEVICE float reciprocal(float x) { return 1.0F / x; }
 
 OCTAVO_HOST_DEVICE float sigmoid(float x) { return reciprocal(1.0F + exponential(-x)); }
 
-/// A gated one is x times a factor that rises from 0 to 1, and is not finite if x isn't.
+/// The activation of x and its derivative. SiLU and GELU are x times a factor that rises from 0 to
+/// 1, and are not finite if x isn't.
 template <Activation Kind>
 OCTAVO_HOST_DEVICE Activated activate(float x) {
   if constexpr (Kind == Activation::relu2) {
@@ -60,7 +58,7 @@ OCTAVO_HOST_DEVICE Activated activate(float x) {
     // (1 + tanh(u)) / 2 is sigmoid(2u), which doesn't cancel in the negative tail.
     constexpr float kLinear = 1.59576912F;
     constexpr float kCubic = kLinear * 0.044715F;
-    // Past this the factor is exactly 0 or 1, and the cube could overflow.
+    // Past |x| = 20 the factor is exactly 0 or 1, and the cube could overflow.
     const float square = fminf(x * x, 400.0F);
     const float factor = sigmoid(x * (kLinear + kCubic * square));
     return {x * factor, factor + x * factor * (1.0F - factor) * (kLinear + 3.0F * kCubic * square)};
@@ -70,14 +68,27 @@ OCTAVO_HOST_DEVICE Activated activate(float x) {
   }
 }
 
-/// Calls `visitor.template operator()<Kind>()`. `Rectifier` is the one of the two that can come.
-template <Activation Rectifier = Activation::relu2, typename Visitor>
-constexpr decltype(auto) visit_activation(Activation kind, const Visitor& visitor) {
+/// The gradient of an activation's input. As in PyTorch, not even a NaN passes a ReLU that is off.
+template <Activation Kind>
+OCTAVO_HOST_DEVICE float backpropagate(float gradient, float slope) {
+  constexpr bool kRectifies = Kind == Activation::relu || Kind == Activation::relu2;
+  return kRectifies && slope == 0 ? 0.0F : gradient * slope;
+}
+
+/// Calls `visitor.template operator()<Kind>()`, for any kind but `relu2`.
+template <typename Visitor>
+constexpr void visit_epilogue_activation(Activation kind, const Visitor& visitor) {
   using enum Activation;
-  if (kind == Rectifier) return visitor.template operator()<Rectifier>();
+  if (kind == relu) return visitor.template operator()<relu>();
   if (kind == gelu) return visitor.template operator()<gelu>();
   if (kind == gelu_tanh) return visitor.template operator()<gelu_tanh>();
   return visitor.template operator()<silu>();
+}
+
+template <typename Visitor>
+constexpr void visit_activation(Activation kind, const Visitor& visitor) {
+  if (kind == Activation::relu2) return visitor.template operator()<Activation::relu2>();
+  visit_epilogue_activation(kind, visitor);
 }
 
 }  // namespace octavo

@@ -46,7 +46,7 @@ inline constexpr float kLargest<E4M3> = 448.0F;
 template <>
 inline constexpr float kLargest<E5M2> = 57344.0F;
 
-/// Exact.
+/// Converts to float32, exactly.
 template <typename T>
 OCTAVO_HOST_DEVICE float to_float(T value) {
   if constexpr (std::is_same_v<T, float>) {
@@ -67,7 +67,7 @@ OCTAVO_HOST_DEVICE float to_float(T value) {
       return infinite ? float_from_bits(sign | kInfinityBits) : canonical_nan();
     }
     const float normal = float_from_bits((code << (23 - T::kMantissaBits)) + kRebias);
-    // A subnormal code has just been given an implicit one, and half its weight.
+    // For a subnormal code, `normal` has a false implicit one and half the true weight. Undo both.
     const float magnitude =
         code >> T::kMantissaBits != 0 ? normal : 2 * (normal - float_from_bits(kRebias));
     return float_from_bits(sign | bits_of(magnitude));
@@ -89,7 +89,7 @@ OCTAVO_HOST_DEVICE T from_float(float value) {
     const std::uint32_t magnitude = magnitude_bits(value);
     std::uint32_t code = 0;
     if (magnitude < kRebias + (1U << 23)) {
-      // Adding a number whose last place is the subnormal spacing leaves the rounding to the adder.
+      // Subnormal: add a number whose ulp is the subnormal spacing, so that the adder rounds.
       constexpr std::uint32_t kAnchor = kRebias + ((kDroppedBits + 1U) << 23);
       code = bits_of(float_from_bits(magnitude) + float_from_bits(kAnchor)) - kAnchor;
     } else {
@@ -116,7 +116,7 @@ constexpr decltype(auto) visit_fp8(DType dtype, const Function& function) {
   return function(E5M2{});
 }
 
-/// The same for any dtype.
+/// Calls `function(T{})` with the element type of any dtype.
 template <typename Function>
 constexpr decltype(auto) visit_dtype(DType dtype, const Function& function) {
   return is_fp8(dtype) ? visit_fp8(dtype, function) : visit_float(dtype, function);

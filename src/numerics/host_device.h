@@ -1,4 +1,4 @@
-// What code that compiles for both the host and the device needs.
+// Macros and float bit helpers for code that compiles for both the host and the device.
 #pragma once
 
 #include <bit>
@@ -31,7 +31,7 @@ OCTAVO_HOST_DEVICE float float_from_bits(std::uint32_t bits) {
 inline constexpr std::uint32_t kMagnitudeMask = 0x7FFFFFFF;
 inline constexpr std::uint32_t kInfinityBits = 0x7F800000;
 
-/// As integers, magnitudes sort like their values, with NaN above infinity.
+/// The bits of |value|. As integers they sort like the magnitudes, with NaN above infinity.
 OCTAVO_HOST_DEVICE std::uint32_t magnitude_bits(float value) {
   return bits_of(value) & kMagnitudeMask;
 }

@@ -13,22 +13,34 @@ struct Scaling {
   float scale;
 };
 
+inline constexpr float kMinScale = std::numeric_limits<float>::min();
+
 struct ScaleRule {
   float largest = 0;  ///< of the FP8 format
   float amax_floor = 0;
   float amax_limit = std::numeric_limits<float>::infinity();
   bool power_of_two = false;
   float amax_offset = 0;
-  /// If not 0, the multiplier itself is stored as the scale, and codes are this much larger.
+  /// For the codec. If not 0, the multiplier itself is stored in place of the scale, and codes are
+  /// this many times larger.
   float code_unit = 0;
+  /// The amax that an all-zero group is treated as having.
+  float amax_of_zeros = 0;
+  /// The codes stand for the input times this. Only the scale changes, so that costs no pass.
+  float gain = 1;
 
-  /// The rule of `quantize`. Its floor gives a group of zeros a tiny scale.
-  static constexpr ScaleRule standard(DType fp8) { return {largest_of(fp8), 1e-12F}; }
+  /// The rule of the layers. Its amax floor is the lowest that keeps the multiplier finite and the
+  /// scale normal. Zeros get the smallest scale of all, so that it dominates no tile when it is
+  /// folded into a gradient.
+  static constexpr ScaleRule for_layers(DType fp8) {
+    return {largest_of(fp8), largest_of(fp8) * kMinScale};
+  }
 
-  /// A gradient times a scale can be 1e-19 in healthy training, so this floor is only as high as
-  /// keeps the multiplier finite and the scale normal.
-  static constexpr ScaleRule for_gradients(DType fp8) {
-    return {largest_of(fp8), largest_of(fp8) * 0x1p-126F};
+  /// The rule of `quantize`, whose scales other programs read. Zeros get torchao's scale.
+  static constexpr ScaleRule standard(DType fp8) {
+    ScaleRule rule = for_layers(fp8);
+    rule.amax_of_zeros = 1e-12F;
+    return rule;
   }
 
   constexpr ScaleRule in_powers_of_two() const {
@@ -37,14 +49,16 @@ struct ScaleRule {
     return rule;
   }
 
-  /// A NaN multiplier makes every code of the group NaN.
+  /// The multiplier and the scale for an amax. A non-finite amax gives a NaN multiplier, which
+  /// makes every code of the group NaN.
   OCTAVO_HOST_DEVICE Scaling operator()(float amax) const {
     if (!is_finite(amax)) return {canonical_nan(), canonical_nan()};
+    if (amax == 0) amax = amax_of_zeros;
     const float capped = amax < amax_limit ? amax : amax_limit;
     float multiplier = largest / (amax_offset + (capped > amax_floor ? capped : amax_floor));
     if (power_of_two) multiplier = float_from_bits(bits_of(multiplier) & kInfinityBits);
     if (code_unit != 0) return {multiplier * code_unit, multiplier};
-    return {multiplier, 1.0F / multiplier};
+    return {multiplier, 1.0F / multiplier * gain};
   }
 
  private:
@@ -53,7 +67,8 @@ struct ScaleRule {
   }
 };
 
-/// With a given scale no amax notices an infinity, and the conversion would saturate it.
+/// For casts with a given scale, where no amax would notice an infinity and the FP8 conversion
+/// would saturate it.
 OCTAVO_HOST_DEVICE float infinity_to_nan(float value) { return value * 0.0F + value; }
 
 /// The real value of a decoded code, ready to be rounded to `Out` without overflow.

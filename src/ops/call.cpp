@@ -63,7 +63,7 @@ void* Call::take(std::int64_t bytes) {
 }
 
 View Call::take_codes(DType dtype, Shape shape) {
-  // A product reads whole cache lines fastest. Short rows aren't worth the padding.
+  // The GEMM reads whole cache lines fastest, but short rows aren't worth the padding.
   constexpr int kLineBytes = 128;
   const std::int64_t row_stride =
       round_up(shape.columns, shape.columns > 8 * kLineBytes ? kLineBytes : kRowAlignmentBytes);
@@ -72,7 +72,7 @@ View Call::take_codes(DType dtype, Shape shape) {
 }
 
 QuantizedView Call::take_operand(DType dtype, Shape shape, Granularity granularity) {
-  // Column-major scales: the product reads those of a tile's rows together.
+  // The scales are column-major, because the GEMM reads those of a tile's rows together.
   const Shape scales = scale_shape(shape, granularity);
   return {take_codes(dtype, shape),
           take_floats({scales.batches, scales.columns, scales.rows}).transposed(), granularity};

@@ -21,17 +21,22 @@ class Call {
   const Checks& check() const { return checks_; }
   bool is_on_gpu() const { return context_.device.kind == DeviceKind::cuda; }
   int processors() const { return backend_->processors(); }
+  /// For a plan that decides the order of addition, and so can't depend on the CPU's thread count.
+  int reproducible_processors() const {
+    constexpr int kNominalCpuProcessors = 16;
+    return is_on_gpu() ? processors() : kNominalCpuProcessors;
+  }
 
   template <typename... Parameters, typename... Arguments>
   void run(void (Backend::*job)(Parameters...) const, const Arguments&... arguments) const {
     if (context_.needed_workspace_bytes == nullptr) ((*backend_).*job)(arguments...);
   }
 
-  /// Row-major, with aligned rows.
+  /// Workspace for FP8 codes: row-major, with aligned rows.
   View take_codes(DType dtype, Shape shape);
-  /// Codes and scales as a product reads them best.
+  /// Workspace for codes and scales, in the layout that the GEMM reads fastest.
   QuantizedView take_operand(DType dtype, Shape shape, Granularity granularity);
-  /// Contiguous.
+  /// Workspace for a contiguous tensor.
   View take_values(DType dtype, Shape shape);
   View take_floats(Shape shape) { return take_values(DType::float32, shape); }
   template <typename Element>
@@ -39,14 +44,14 @@ class Call {
     return static_cast<Element*>(take(count * std::int64_t{sizeof(Element)}));
   }
 
-  /// Has the next cast zero the tile counters of this many products.
+  /// Reserves tile counters for this many GEMMs, which the next cast will zero.
   void expect_products(int count);
-  /// What a cast that is about to run should zero.
+  /// The counters that the cast about to run should zero.
   CounterReset take_counter_reset();
-  /// A word that is zero when the next job starts.
+  /// A tile counter that is zero when the next job starts.
   std::uint32_t* take_tile_counter();
 
-  /// Gives back what is taken during its lifetime. Jobs run in order, so later ones may reuse it.
+  /// Frees the workspace taken in its lifetime. Jobs run in order, so later ones may reuse it.
   class Scope {
    public:
     explicit Scope(Call& call) : call_(call), used_bytes_(call.used_bytes_) {}

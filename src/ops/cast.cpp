@@ -17,7 +17,7 @@ void scale_empty_groups(Call& call, const CastTarget& target) {
   }
 }
 
-/// `words_after` more zeros follow it.
+/// Takes a zeroed amax for each group, followed by `words_after` more zeroed words.
 ScaleMap take_zeroed_amax(Call& call, Shape shape, Granularity granularity,
                           std::int64_t words_after = 0) {
   const Shape groups = scale_shape(shape, granularity);
@@ -26,8 +26,15 @@ ScaleMap take_zeroed_amax(Call& call, Shape shape, Granularity granularity,
   return ScaleMap::of(View::contiguous(zeroed.data, DType::float32, groups), granularity);
 }
 
-ScaleMap find_amax(Call& call, const View& x, Granularity granularity) {
-  const AmaxJob job{x, granularity, take_zeroed_amax(call, x.shape, granularity)};
+/// The form's own, if it keeps its amax.
+ScaleMap zeroed_amax_for(Call& call, Shape shape, const CastForm& form) {
+  if (!form.amax) return take_zeroed_amax(call, shape, form.granularity);
+  call.run(&Backend::fill, View::contiguous(form.amax.data, DType::float32, {1, 1, 1}), 0.0F);
+  return form.amax;
+}
+
+ScaleMap find_amax(Call& call, const View& x, const CastForm& form) {
+  const AmaxJob job{x, form.granularity, zeroed_amax_for(call, x.shape, form)};
   call.run(&Backend::find_amax, job);
   return job.amax;
 }
@@ -48,8 +55,8 @@ void cast_rows(Call& call, const View& x, const CastForm& form, CounterReset res
   run_row_cast(call, &Backend::cast_rows, job, job, plan_row_cast);
 }
 
-/// With the few tokens of a decoding step, a square tile would be mostly empty, and its latency is
-/// all that counts.
+/// Whether to cast row tiles by the row kernel. With the few tokens of a decoding step, a square
+/// tile would be mostly empty, and only latency counts.
 bool suits_short_rows(const TileCastJob& job) {
   const CastForm& form = job.forms[0];
   const auto [batches, rows, columns] = job.x.shape;
@@ -58,7 +65,7 @@ bool suits_short_rows(const TileCastJob& job) {
          rows <= kFewColumns && columns % kTileLength == 0;
 }
 
-/// Each row becomes a matrix, with one of its tiles in each row.
+/// Views each row as a matrix with one scale tile in each row, and casts that by rows.
 void cast_short_rows(Call& call, const TileCastJob& job) {
   const auto cut = [](View view) {
     view.shape = {view.shape.rows, view.shape.columns / kTileLength, kTileLength};
@@ -76,7 +83,7 @@ bool suits_strips(const TileCastJob& job, int processors) {
   const CastForm& form = job.forms[0];
   return has_one_output(job) && form.source == ScaleSource::local &&
          (form.granularity == Granularity::row || form.granularity == Granularity::column) &&
-         CastOrder(job.x.shape, form.granularity).strips_can_meet(processors);
+         CastOrder(job.x.shape, form.granularity).strips_can_sync(processors);
 }
 
 /// Reads x once: each tile stays on the chip until its whole strip has been measured.
@@ -95,7 +102,7 @@ void cast_tiles(Call& call, TileCastJob job) {
   for (CastForm& form : std::span(job.forms.data(), job.form_count)) {
     if (form.source != ScaleSource::local || !spans_tiles(form.granularity)) continue;
     const bool shared = measured != nullptr && measured->granularity == form.granularity;
-    form.amax = shared ? measured->amax : find_amax(call, job.x, form.granularity);
+    form.amax = shared ? measured->amax : find_amax(call, job.x, form);
     form.source = ScaleSource::amax;
     measured = &form;
   }
@@ -108,14 +115,29 @@ CastForm CastTarget::form() const {
   if (fold && spans_tiles(out.granularity)) {
     throw std::logic_error("octavo: only scales within a tile can take a fold");
   }
+  const ScaleSource found = amax_is_given ? ScaleSource::amax : ScaleSource::local;
   return {.codes = out.data,
           .scales = ScaleMap::of(out),
           .granularity = out.granularity,
           .rule = rule,
-          .source = scale_is_given ? ScaleSource::given : ScaleSource::local,
-          .amax = {},
+          .source = scale_is_given ? ScaleSource::given : found,
+          .amax = amax,
           .fold = fold,
           .folds_powers_of_two = folds_powers_of_two};
+}
+
+CastRequest CastRequest::column_slice(std::int64_t first, std::int64_t count) const {
+  const auto from_first = [&](const ScaleMap& map) { return map ? map.at(0, 0, first) : nullptr; };
+  CastRequest slice = *this;
+  for (CastTarget& target : std::span(slice.targets_).first(count_)) {
+    QuantizedView& out = target.out;
+    out.scale.data = from_first(ScaleMap::of(out));
+    out.data = octavo::column_slice(out.data, first, count);
+    out.scale.shape = scale_shape(out.data.shape, out.granularity);
+    target.fold.data = from_first(target.fold);
+  }
+  if (column_sums) slice.column_sums = octavo::column_slice(*column_sums, first, count);
+  return slice;
 }
 
 void prepare_row_cast(Call& call, RowCastJob& job, RowPlanner plan) {
@@ -126,8 +148,8 @@ void prepare_row_cast(Call& call, RowCastJob& job, RowPlanner plan) {
   job.plan = plan(x.shape, x.dtype, one_pass);
   if (!finds_scales || one_pass) return;
   job.form.source = ScaleSource::amax;
-  job.form.amax = take_zeroed_amax(call, x.shape, job.form.granularity);
-  job.only_measures = true;
+  job.form.amax = zeroed_amax_for(call, x.shape, job.form);
+  job.amax_only = true;
 }
 
 void cast_into_buckets(Call& call, const View& x, const CastTarget& target,
@@ -165,7 +187,8 @@ void cast(Call& call, const View& x, const CastRequest& request, const int* sour
                     .tile_column_sums = static_cast<float*>(tile_sums.data),
                     .reset = call.take_counter_reset(),
                     .groups = request.groups,
-                    .source_rows = source_rows};
+                    .source_rows = source_rows,
+                    .column_sum_gain = request.column_sum_gain};
     for (const CastTarget& target : targets) {
       job.forms.at(job.form_count++) = (flip ? target.transposed() : target).form();
     }

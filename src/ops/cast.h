@@ -1,4 +1,4 @@
-// Puts a cast together from a back end's jobs.
+// Picks and runs the jobs that make up a cast.
 #pragma once
 
 #include <array>
@@ -22,15 +22,20 @@ struct CastTarget {
   bool scale_is_given = false;
   ScaleMap fold = {};  ///< see CastForm
   bool folds_powers_of_two = true;
+  /// Optional, for one scale of the whole tensor: where its amax is written, or else read. That
+  /// repeats a cast exactly, whereas 1 / scale isn't always the first multiplier.
+  ScaleMap amax = {};
+  bool amax_is_given = false;
 
   CastTarget transposed() const {
-    return {out.transposed(), rule, scale_is_given, fold.transposed(), folds_powers_of_two};
+    return {out.transposed(),    rule, scale_is_given, fold.transposed(),
+            folds_powers_of_two, amax, amax_is_given};
   }
 
   CastForm form() const;
 };
 
-/// What is wanted of one input: up to two FP8 forms, and a matrix's column sums.
+/// The outputs wanted from one input: up to two FP8 forms, and a matrix's column sums.
 class CastRequest {
  public:
   CastRequest() = default;
@@ -40,7 +45,12 @@ class CastRequest {
   std::span<const CastTarget> targets() const { return {targets_.data(), count_}; }
   bool is_empty() const { return count_ == 0 && !column_sums; }
 
+  /// The request for `count` of the input's columns, from `first` on, which must start a tile.
+  /// Every form is scaled within tiles.
+  CastRequest column_slice(std::int64_t first, std::int64_t count) const;
+
   std::optional<View> column_sums;  ///< with groups, a batch for each
+  float column_sum_gain = 1;        ///< not for a GatedGradientJob
   Groups groups;                    ///< see TileCastJob
 
  private:
@@ -50,24 +60,24 @@ class CastRequest {
 
 using RowPlanner = RowCastPlan (*)(Shape shape, DType dtype, bool in_one_cluster);
 
-/// Gives a job its plan. If it needs a pass for the amax, it is left as that pass.
+/// Plans a row cast. If it needs a separate amax pass, `job` is left set up as that pass.
 void prepare_row_cast(Call& call, RowCastJob& job, RowPlanner plan);
 
-/// Runs a job that is, or has as a member, the RowCastJob `rows`.
+/// Runs a row cast, after its amax pass if it needs one. `rows` is `job` itself, or a member of it.
 template <typename Job>
 void run_row_cast(Call& call, void (Backend::*run)(const Job&) const, const Job& job,
                   RowCastJob& rows, RowPlanner plan) {
   prepare_row_cast(call, rows, plan);
-  if (rows.only_measures) call.run(run, job);
-  rows.only_measures = false;
+  if (rows.amax_only) call.run(run, job);
+  rows.amax_only = false;
   call.run(run, job);
 }
 
-/// Room for the tiles' shares in the column sums of a matrix of that shape, if those are wanted.
+/// Takes workspace for each tile's partial column sums, if the request wants column sums.
 View take_tile_sums(Call& call, const CastRequest& request, Shape shape);
 void finish_column_sums(Call& call, const CastRequest& request, const View& tile_sums);
 
-/// Takes as few reads of `x` as can be. For `source_rows`, see TileCastJob.
+/// Makes the requested outputs in the fewest reads of `x`. For `source_rows`, see TileCastJob.
 void cast(Call& call, const View& x, const CastRequest& request, const int* source_rows = nullptr);
 
 /// Casts by rows into the codec's buckets. `x` isn't empty, and may have any strides.

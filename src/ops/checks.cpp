@@ -11,7 +11,7 @@
 namespace octavo {
 namespace {
 
-/// False if each axis steps past all that the axes with smaller strides cover.
+/// Conservative: false only if each axis steps past all that the axes with smaller strides cover.
 bool may_overlap_itself(const View& view) {
   if (view.shape.elements() == 0) return false;
   std::array axes{std::pair(std::abs(view.strides.column), view.shape.columns),

@@ -25,25 +25,25 @@ class Checks {
     throw Error(message.str());
   }
 
-  /// Each of these also wants the view to have memory, aligned for its elements.
+  /// Each of these also checks that the view has memory, aligned for its elements.
   void float_view(std::string_view name, const View& view) const;
   void float_view(std::string_view name, const View& view, Shape wanted) const;
   void code_view(std::string_view name, const View& view) const;
   void quantized_view(std::string_view name, const QuantizedView& view) const;
-  /// The scales of data of that shape.
+  /// Checks the scales for data of shape `data`.
   void scale(std::string_view name, const View& view, Shape data, Granularity granularity) const;
-  /// A row-major float view of the given shape, to be written.
+  /// Checks an output: a row-major float view of the given shape.
   void output(std::string_view name, const View& view, Shape wanted) const;
-  /// The same for FP8 codes.
+  /// As `output`, for FP8 codes.
   void code_output(std::string_view name, const View& view, Shape wanted) const;
   /// As `output`, but it may also be column-major.
   void product_output(std::string_view name, const View& view, Shape wanted) const;
-  /// Codes to be written, and their scales too unless those are given.
+  /// Checks output codes, and their scales as an output too unless those are given.
   void quantized_output(std::string_view name, const QuantizedView& view,
                         bool scale_is_given = false) const;
-  /// One row of floats.
+  /// Checks for one row of `length` floats.
   void vector(std::string_view name, const View& view, std::int64_t length) const;
-  /// Rows of bytes in which 32-bit words can be read in place.
+  /// Checks that rows of bytes are aligned for 32-bit words.
   void word_rows(std::string_view name, const View& bytes) const;
 
   void shape(std::string_view name, const View& view, Shape wanted) const;

@@ -14,14 +14,14 @@ namespace octavo::codec {
 namespace {
 
 constexpr int kWordBytes = 4;
-constexpr std::int64_t kLargestTag = std::numeric_limits<std::int32_t>::max();
+constexpr std::int64_t kMaxTag = std::numeric_limits<std::int32_t>::max();
 static_assert(encoded_width(0) == kBucketTrailerBytes);
 
 View bytes_of(const Payload& payload) {
   return {payload.data, DType::e4m3, {1, payload.rows, payload.width}, {0, payload.row_stride, 1}};
 }
 
-/// A payload that isn't empty as a stack, with a matrix for each row and a row for each bucket.
+/// Views a non-empty payload as a stack, with a matrix for each row and a row for each bucket.
 struct BucketViews {
   View codes;
   View multipliers;
@@ -43,7 +43,7 @@ struct BucketViews {
   ScaleMap scales() const { return ScaleMap::of(multipliers, Granularity::row); }
 };
 
-/// Cuts each row of a matrix into the rows of a matrix of its own. The last may overhang.
+/// Views each row as a matrix of `pieces` rows of `length`. The last may run past the row's end.
 View cut_rows(const View& matrix, std::int64_t pieces, std::int64_t length) {
   const std::int64_t step = is_row_major(matrix) ? 1 : matrix.strides.column;
   return {matrix.data,
@@ -65,7 +65,7 @@ void check_output(const Checks& check, const Payload& payload, const View& out) 
 }
 
 void check_row_dim(const Checks& check, std::int64_t row_dim) {
-  if (row_dim <= 0 || row_dim % kWordBytes != 0 || row_dim > kLargestTag) {
+  if (row_dim <= 0 || row_dim % kWordBytes != 0 || row_dim > kMaxTag) {
     check.fail("row_dim is ", row_dim, ", but must be a positive multiple of 4 below 2^31");
   }
 }
@@ -92,7 +92,7 @@ void encode(const View& x, const Payload& payload, Direction direction, const Co
     call.run(&Backend::fill, wire.tags, 0.0F);
     return;
   }
-  cast_to_wire(call, x, wire, x.shape.rows > kMostRowsWithoutFloor,
+  cast_to_wire(call, x, wire, x.shape.rows > kMaxRowsWithoutFloor,
                {.tagged = true, .unused_columns = wire.codes.shape.columns - x.shape.columns});
 }
 
@@ -126,14 +126,14 @@ void encode_padded(const View& x, const Payload& payload, Direction direction, s
   check_row_dim(check, row_dim);
   check.float_view("x", x);
   const std::int64_t buckets = ceil_div(x.shape.columns, row_dim);
-  if (buckets > kLargestTag) {
+  if (buckets > kMaxTag) {
     check.fail("a row makes ", buckets, " buckets, but tags count below 2^31; raise row_dim");
   }
   check_input(check, x, payload, padded_width(x.shape.columns, row_dim));
   if (x.shape.elements() == 0) return;
 
-  // FBGEMM's early tags are minus the distance to the last bucket, but with several rows it counts
-  // to the end of the last whole one. Decoders only ask whether a tag is positive.
+  // FBGEMM tags each earlier bucket with minus its distance to the last one, but with several rows
+  // it counts to the end of the last whole bucket. Decoders only test whether a tag is positive.
   const std::int64_t distance = x.shape.rows == 1 ? buckets - 1 : x.shape.columns / row_dim;
   const std::int64_t unused = buckets * row_dim - x.shape.columns;
   cast_to_wire(call, x, BucketViews(payload, direction, row_dim), /*has_floor=*/false,

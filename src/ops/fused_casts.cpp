@@ -9,9 +9,6 @@
 namespace octavo {
 namespace {
 
-/// The number of a norm's shares decides the order of a sum, so it can't follow the CPU's threads.
-constexpr int kNominalCpuProcessors = 16;
-
 bool suits_row_job(const CastRequest& request) {
   if (request.targets().size() != 1 || request.column_sums) return false;
   const CastTarget& target = request.targets().front();
@@ -35,17 +32,22 @@ void cast_computed_rows(Call& call, void (Backend::*run)(const FusedRowJob<Sourc
   cast(call, job.values, request);
 }
 
-bool suits_tile_job(const CastTarget& target) {
-  return target.out.data.dtype == DType::e4m3 &&
-         (target.scale_is_given || !spans_tiles(target.out.granularity));
+bool suits_tile_job(const CastRequest& request) {
+  return std::ranges::all_of(request.targets(), [](const CastTarget& target) {
+    return target.out.data.dtype == DType::e4m3 &&
+           (target.scale_is_given || !spans_tiles(target.out.granularity));
+  });
 }
 
-/// A request for one of the matrices of a GatedGradientJob, from before the job to after it.
+/// Turns a request into one matrix's outputs in a GatedGradientJob, and completes it after the job.
 class ComputedTiles {
  public:
-  ComputedTiles(Call& call, const CastRequest& request, const View& like)
+  /// If `values` has data, the matrix is stored there.
+  ComputedTiles(Call& call, const CastRequest& request, const View& like, const View& values = {})
       : call_(call), request_(request) {
-    if (!std::ranges::all_of(request.targets(), suits_tile_job)) {
+    outputs_.values = values;
+    if (values.data != nullptr) return;
+    if (!suits_tile_job(request)) {
       outputs_.values = call.take_values(like.dtype, like.shape);
       return;
     }
@@ -58,7 +60,7 @@ class ComputedTiles {
 
   const TileOutputs& outputs() const { return outputs_; }
 
-  /// Does what the job has left.
+  /// Casts the stored values, or completes the column sums.
   void finish() const {
     if (outputs_.values.data != nullptr) return cast(call_, outputs_.values, request_);
     finish_column_sums(call_, request_, tile_sums_);
@@ -71,9 +73,38 @@ class ComputedTiles {
   View tile_sums_;
 };
 
+/// For a request that isn't joined. Gradients are also stored in those of `values` that have data.
+void run_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
+                        const GatedGradientRequest& request, const GateAndUp& values = {}) {
+  if (gradient.shape.elements() == 0) {
+    cast(call, gradient, request.first);
+    cast(call, gradient, request.second);
+    return cast(call, gradient, request.product);
+  }
+  const Call::Scope scope(call);
+  const std::array results{ComputedTiles(call, request.first, gradient, values.gate),
+                           ComputedTiles(call, request.second, gradient, values.up),
+                           ComputedTiles(call, request.product, gradient)};
+  View weight_shares;
+  if (request.weight_gradient) {
+    weight_shares =
+        call.take_floats({1, ceil_div(gradient.shape.columns, kTileLength), gradient.shape.rows});
+    // The job writes nothing for choices of experts that don't exist, so those must start as zero.
+    call.run(&Backend::fill, weight_shares, 0.0F);
+  }
+  call.run(&Backend::cast_gated_gradient,
+           GatedGradientJob{product, gradient, results[0].outputs(), results[1].outputs(),
+                            results[2].outputs(), call.take_counter_reset(), request.groups,
+                            static_cast<float*>(weight_shares.data), request.choice_of_row});
+  for (const ComputedTiles& result : results) result.finish();
+  if (request.weight_gradient) {
+    call.run(&Backend::sum_rows, weight_shares, *request.weight_gradient, Groups{});
+  }
+}
+
 }  // namespace
 
-void cast(Call& call, const RmsNorm& norm, const CastRequest& request) {
+void cast(Call& call, const RowNorm& norm, const CastRequest& request) {
   cast_computed_rows(call, &Backend::cast_normalized, norm, norm.x, request);
 }
 
@@ -88,50 +119,77 @@ void cast(Call& call, const GatheredRows& rows, const CastRequest& request) {
   cast_computed_rows(call, &Backend::cast_gathered, rows, like, request);
 }
 
-void cast_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
-                         const GatedGradientRequest& request) {
-  if (gradient.shape.elements() == 0) {
-    cast(call, gradient, request.gate_gradient);
-    cast(call, gradient, request.up_gradient);
-    return cast(call, gradient, request.product);
-  }
-  const Call::Scope scope(call);
-  const std::array results{ComputedTiles(call, request.gate_gradient, gradient),
-                           ComputedTiles(call, request.up_gradient, gradient),
-                           ComputedTiles(call, request.product, gradient)};
-  View weight_shares;
-  if (request.weight_gradient) {
-    weight_shares =
-        call.take_floats({1, ceil_div(gradient.shape.columns, kTileLength), gradient.shape.rows});
-    // For the choices of experts that don't exist.
-    call.run(&Backend::fill, weight_shares, 0.0F);
-  }
-  call.run(&Backend::cast_gated_gradient,
-           GatedGradientJob{product, gradient, results[0].outputs(), results[1].outputs(),
-                            results[2].outputs(), call.take_counter_reset(), request.groups,
-                            static_cast<float*>(weight_shares.data), request.choice_of_row});
-  for (const ComputedTiles& result : results) result.finish();
-  if (request.weight_gradient) {
-    call.run(&Backend::sum_rows, weight_shares, *request.weight_gradient, Groups{});
-  }
+void recast(Call& call, const RowNorm& norm, const CastTarget& target) {
+  if (norm.x.shape.elements() == 0) return cast(call, norm.x, target);
+  call.run(&Backend::recast_normalized, NormRecastJob{norm, target.form()});
 }
 
-void find_norm_gradient(Call& call, const RmsNorm& norm, const View& gradient,
-                        const std::optional<View>& x_gradient,
-                        const std::optional<View>& weight_gradient) {
+void normalize(Call& call, const RowNorm& norm, const View& residual, float multiplier,
+               const View& out) {
+  if (out.shape.elements() == 0) return;
+  call.run(&Backend::normalize, NormJob{norm, residual, multiplier, out,
+                                        plan_fused_rows(out.shape.columns, norm.x.dtype)});
+}
+
+void find_norm_gradient(Call& call, const RowNorm& norm, const IncomingGradients& incoming,
+                        const NormGradients& gradients) {
   const Call::Scope scope(call);
-  const Shape shape = gradient.shape;
-  const std::int64_t shares =
-      plan_norm_shares(shape, call.is_on_gpu() ? call.processors() : kNominalCpuProcessors);
-  const NormGradientJob job{
-      .norm = norm,
-      .gradient = gradient,
-      .x_gradient = x_gradient.value_or(View{}),
-      .weight_shares = weight_gradient ? call.take_floats({1, shares, shape.columns}) : View{},
-      .shares = shares,
-      .plan = plan_norm_gradient(shape.columns)};
+  const Shape shape = norm.x.shape;
+  NormGradientJob job{.norm = norm,
+                      .gradient = incoming.gradient,
+                      .x_gradient = gradients.x.value_or(View{}),
+                      .weight_shares = {},
+                      .plan = {},
+                      .skip_gradient = gradients.x ? incoming.skip.value_or(View{}) : View{},
+                      .multiplier = incoming.multiplier};
+  job.plan = plan_norm_gradient(shape.columns, job.is_basic());
+  job.shares = plan_norm_shares(shape, job.is_basic(), call.reproducible_processors());
+  if (gradients.weight) job.weight_shares = call.take_floats({1, job.shares, shape.columns});
+  if (gradients.bias) job.bias_shares = call.take_floats({1, job.shares, shape.columns});
   if (shape.rows > 0) call.run(&Backend::find_norm_gradient, job);
-  if (weight_gradient) call.run(&Backend::sum_rows, job.weight_shares, *weight_gradient, Groups{});
+  if (gradients.weight)
+    call.run(&Backend::sum_rows, job.weight_shares, *gradients.weight, Groups{});
+  if (gradients.bias) call.run(&Backend::sum_rows, job.bias_shares, *gradients.bias, Groups{});
+}
+
+GateAndUp GateAndUp::of(MlpForm form, const View& first, const View& second) {
+  if (!is_joined(form)) return {first, form == MlpForm::gated ? second : View{}};
+  const std::int64_t hidden = first.shape.columns / 2;
+  const View left = column_slice(first, 0, hidden);
+  const View right = column_slice(first, hidden, hidden);
+  return form == MlpForm::gate_up ? GateAndUp{left, right} : GateAndUp{right, left};
+}
+
+void cast_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
+                         const GatedGradientRequest& request) {
+  if (!is_joined(request.form) || request.first.is_empty()) {
+    return run_gated_gradient(call, product, gradient, request);
+  }
+  const auto [batches, rows, hidden] = gradient.shape;
+  const CastRequest& joined = request.first;
+  GatedGradientRequest halves{.first = {}, .second = {}, .product = request.product};
+  // Each half writes its own part of the joined forms, unless a scale would span both.
+  if (hidden % kTileLength == 0 && suits_tile_job(joined)) {
+    const bool gate_is_first = request.form == MlpForm::gate_up;
+    halves.first = joined.column_slice(gate_is_first ? 0 : hidden, hidden);
+    halves.second = joined.column_slice(gate_is_first ? hidden : 0, hidden);
+    return run_gated_gradient(call, product, gradient, halves);
+  }
+  const Call::Scope scope(call);
+  const View values = call.take_values(gradient.dtype, {batches, rows, 2 * hidden});
+  run_gated_gradient(call, product, gradient, halves, GateAndUp::of(request.form, values));
+  cast(call, values, joined);
+}
+
+void store_gated(Call& call, const GatedProduct& product, const View& out) {
+  if (out.shape.elements() == 0) return;
+  const RowCastPlan plan = plan_fused_rows(out.shape.columns, out.dtype);
+  call.run(&Backend::cast_gated, FusedRowJob<GatedProduct>{product, {}, out, plan, {}});
+}
+
+void store_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
+                          const GateAndUp& out) {
+  run_gated_gradient(call, product, gradient, {}, out);
 }
 
 }  // namespace octavo

@@ -1,4 +1,4 @@
-// What the graph rewriter asks of a product, beyond the public `matmul`.
+// The epilogue fusions that the graph rewriter uses, beyond the public `matmul`.
 #pragma once
 
 #include <optional>
@@ -8,13 +8,14 @@
 
 namespace octavo {
 
-/// The result becomes activation(a b + bias + residual), before any out_scale.
+/// The result becomes activation((a b + bias) * multiplier + residual), before any out_scale.
 struct Fusions {
   std::optional<View> residual = {};  ///< of the output's shape, with aligned rows
   std::optional<Activation> activation = {};
   std::optional<View> amax = {};  ///< one float32, which gets the result's largest magnitude
-  /// In an FP8 result. Otherwise they get a NaN code.
+  /// Whether infinities saturate in an FP8 result. Otherwise they get a NaN code.
   bool saturates_infinities = false;
+  float multiplier = 1;  ///< only with a residual
 };
 
 void matmul(const QuantizedView& a, const QuantizedView& b, const View& out,

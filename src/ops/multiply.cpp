@@ -22,7 +22,8 @@ void check_sizes(const Checks& check, Shape out, std::int64_t k) {
   }
 }
 
-/// A stack of short matrices that share b wastes less of its tiles as one tall matrix.
+/// Merges a stack that shares b into one tall matrix, if the strides allow. Short matrices would
+/// waste most of their tiles.
 void merge_batches(Operand& a, View& out, View& residual) {
   const Shape one_for_each_row = scale_shape(a.codes.shape, Granularity::row);
   const View scales{a.scales.data, DType::float32, one_for_each_row, a.scales.strides};
@@ -39,11 +40,13 @@ void merge_batches(Operand& a, View& out, View& residual) {
 
 bool varies_along_k(const ScaleMap& scales) { return scales.column_shift != 0; }
 
-Finish finish_of(const MatmulOptions& options, const Fusions& fusions) {
-  return {fusions.residual.value_or(View{}), fusions.activation,
+EpilogueFusion fusion_of(const MatmulOptions& options, const Fusions& fusions) {
+  return {fusions.residual.value_or(View{}),
+          fusions.activation,
           static_cast<float*>(fusions.amax.value_or(View{}).data),
           static_cast<const float*>(options.out_scale.value_or(View{}).data),
-          fusions.saturates_infinities};
+          fusions.saturates_infinities,
+          fusions.multiplier};
 }
 
 }  // namespace
@@ -83,8 +86,8 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
   job.adds_to_out = store == Store::add;
   job.groups = axis.groups;
   job.ragged = axis.groups ? axis.ragged : Ragged::none;
-  job.finish = finish_of(options, fusions);
-  if (b.codes.shape.batches == 1 && !axis.groups) merge_batches(left, job.out, job.finish.residual);
+  job.fusion = fusion_of(options, fusions);
+  if (b.codes.shape.batches == 1 && !axis.groups) merge_batches(left, job.out, job.fusion.residual);
   check_sizes(call.check(),
               has_ragged_rows(job.ragged) ? job.groups.padded(out.shape) : job.out.shape,
               b.codes.shape.columns);
@@ -98,7 +101,7 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
   (varies_along_k(b.scales) ? job.b_step_scale : job.column_scale) = b.scales;
   if (job.a_step_scale || job.b_step_scale) {
     job.accumulation = Accumulation::scaled;
-  } else if (options.fast_accumulation && !job.finish) {
+  } else if (options.fast_accumulation && !job.fusion) {
     job.accumulation = Accumulation::fast;
   }
 

@@ -19,18 +19,19 @@ struct Operand {
   static Operand of(const QuantizedView& view) { return {view.data, ScaleMap::of(view)}; }
 };
 
-/// `to` is row-major.
+/// Copies codes of any strides into a row-major `to`.
 void copy_codes(Call& call, const View& from, const View& to);
 
-/// Tensor cores take FP8 with K contiguous only, and TMA takes aligned rows only.
+/// Returns `codes`, or a copy if the GEMM can't read them: tensor cores need K contiguous, and TMA
+/// needs aligned rows.
 View laid_out_for_gemm(Call& call, const View& codes);
 
-/// The same for the transpose of a matrix whose rows are grouped, which is padded on the way.
+/// Copies the transpose of a matrix with grouped rows into the GEMM's layout, and pads the groups.
 View transposed_and_padded(Call& call, const View& codes, const Groups& groups);
 
 enum class Store : std::uint8_t { overwrite, add };
 
-/// Without groups, a product is dense.
+/// Which axis is grouped, and how. The default is a dense GEMM.
 struct GroupedAxis {
   Ragged ragged = Ragged::none;
   Groups groups;

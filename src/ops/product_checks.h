@@ -1,4 +1,4 @@
-// What dense and sparse products ask of their arguments.
+// The argument checks that dense and sparse GEMMs share.
 #pragma once
 
 #include "octavo/matmul.h"
@@ -6,7 +6,7 @@
 
 namespace octavo {
 
-/// For a of [M, K] and b of [K, N].
+/// Checks the output and the options, for a of [M, K] and b of [K, N].
 inline void check_product(const Checks& check, Shape a, Shape b, const View& out,
                           const MatmulOptions& options) {
   if (a.columns != b.rows) {

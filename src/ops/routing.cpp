@@ -3,16 +3,16 @@
 namespace octavo {
 namespace {
 
-/// Even padded, rows are counted in 32 bits.
-constexpr std::int64_t kMostGroupedRows = (std::int64_t{1} << 31) - (1 << 20);
+/// Row indices must fit in 32 bits, even after padding.
+constexpr std::int64_t kMaxGroupedRows = (std::int64_t{1} << 31) - (1 << 20);
 
 void check_counts(const Checks& check, std::int64_t groups, std::int64_t rows) {
-  if (groups < 1 || groups > kMostGroups) {
-    check.fail("there are ", groups, " experts, but there must be from 1 to ", kMostGroups,
+  if (groups < 1 || groups > kMaxGroups) {
+    check.fail("there are ", groups, " experts, but there must be from 1 to ", kMaxGroups,
                groups < 1 ? "" : "; split them among several calls");
   }
-  if (rows > kMostGroupedRows) {
-    check.fail("the experts have ", rows, " rows, but may have at most ", kMostGroupedRows,
+  if (rows > kMaxGroupedRows) {
+    check.fail("the experts have ", rows, " rows, but may have at most ", kMaxGroupedRows,
                "; split them among several calls");
   }
 }
@@ -28,7 +28,7 @@ void check_offsets(const Checks& check, const Indices& offsets, std::int64_t row
 }
 
 Groups make_tables(Call& call, const Indices& offsets, std::int64_t rows) {
-  const std::int64_t tiles = Groups::most_tiles(rows, offsets.count);
+  const std::int64_t tiles = Groups::max_tiles(rows, offsets.count);
   const Groups groups{static_cast<int>(offsets.count), static_cast<int>(tiles),
                       call.take_array<Group>(offsets.count + 1), call.take_array<Group>(tiles)};
   call.run(&Backend::lay_out_groups, GroupJob{offsets, static_cast<int>(rows), groups});

@@ -8,7 +8,8 @@
 
 namespace octavo {
 
-/// Only the CPU can refuse bad offsets. The GPU's, which the host never reads, are clamped.
+/// Builds the groups' tables. Only the CPU refuses bad offsets: the host never reads a GPU's, so
+/// those are clamped.
 Groups lay_out_groups(Call& call, const Indices& offsets, std::int64_t rows);
 
 /// The experts that each token goes to. One that doesn't exist adds nothing, and has no gradient.
@@ -28,7 +29,7 @@ struct LayerRows {
 
 LayerRows route(Call& call, const Choices& choices, std::int64_t tokens);
 
-/// `rows` has one for each choice, and `out` one for each token.
+/// Sums each token's choices. `rows` has a row for each choice, and `out` one for each token.
 void sum_by_token(Call& call, const View& rows, const Routing& routing, const View& out);
 
 }  // namespace octavo

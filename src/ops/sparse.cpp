@@ -62,7 +62,7 @@ void matmul_transposed(const QuantizedView& a, const SparseView& weight, const V
   if (depth == 0)
     return multiply(call, Operand::of(a), {matrix.codes, matrix.scales}, out, options);
 
-  // Only the first operand can be sparse, so the transpose is computed, and turned as it is stored.
+  // Only the first operand can be sparse, so compute the transpose, and store it transposed.
   Operand first = operand_of(matrix);
   first.row_bias = options.bias.value_or(View{});
   multiply(call, first, Operand::of(a), out.transposed(),

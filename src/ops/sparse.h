@@ -1,4 +1,5 @@
-// 2:4 sparse FP8: making it, expanding it and multiplying with it. The layout is no storage format.
+// 2:4 sparse FP8: making it, expanding it and multiplying with it. The layout is internal, and not
+// meant for files.
 #pragma once
 
 #include <cstdint>

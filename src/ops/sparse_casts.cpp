@@ -9,7 +9,7 @@ namespace {
 /// One feature in this many is kept whole. Pruning the densest would lose most of their gradient.
 constexpr int kFeaturesPerDenseOne = 20;
 
-/// Scales by row, seen through their map.
+/// A sparse matrix's row scales, as a view.
 View scale_view(const SparseMatrix& matrix) {
   return {matrix.scales.data, DType::float32, scale_shape(matrix.shape, Granularity::row),
           matrix.scales.strides};
@@ -101,7 +101,7 @@ void multiply_over_tokens(Call& call, const SparseMatrix& a, const QuantizedView
                            call.take_array<int>(dense), call.take_array<int>(features)};
   call.run(&Backend::pick_densest, densest);
 
-  const ScaleRule rule = ScaleRule::for_gradients(DType::e4m3).in_powers_of_two();
+  const ScaleRule rule = ScaleRule::for_layers(DType::e4m3).in_powers_of_two();
   const TokenPruneJob pruned{source,
                              measured.amax,
                              rule,

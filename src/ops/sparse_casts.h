@@ -1,4 +1,4 @@
-// Puts the casts to sparse matrices together from a back end's jobs. Their inputs may be empty.
+// Picks and runs the jobs that make up the casts to sparse matrices. Their inputs may be empty.
 #pragma once
 
 #include <string_view>
@@ -18,7 +18,7 @@ inline Operand operand_of(const SparseMatrix& matrix) {
 void sparsify(Call& call, const View& x, const SparseMatrix& out, ScaleRule rule,
               const SparsifyOptions& options, PruningCounts counts = {});
 
-/// Room for a gradient of a sparse matrix, which has the same places and so shares its metadata.
+/// Workspace for a sparse matrix's gradient, which has the same pattern and shares its metadata.
 SparseMatrix take_sparse_like(Call& call, const SparseMatrix& like);
 
 /// See SparseGradientJob.

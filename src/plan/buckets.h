@@ -12,13 +12,13 @@ namespace octavo {
 
 inline constexpr int kBucketTrailerBytes = 8;
 
-/// The default describes ordinary rows: all of them whole, and none tagged.
+/// How a row cast lays out buckets. The default is ordinary rows: all whole, and none tagged.
 struct Buckets {
   /// Whether a tag is written in the word after each row's scale.
   bool tagged = false;
-  /// The end of each matrix's last row lies outside the input. Its codes are zero.
+  /// How many columns of each matrix's last row lie outside the input. Their codes are zero.
   std::int64_t unused_columns = 0;
-  /// The tags count up from the first, except for the last.
+  /// Tags count up from `first_tag`, but the last row gets `last_tag`.
   std::int32_t first_tag = 0;
   std::int32_t last_tag = 0;
 

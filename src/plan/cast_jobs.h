@@ -1,4 +1,4 @@
-// The pieces of work from which every quantizer is put together. No job's input is empty.
+// The jobs that quantizers are made of. No job's input is empty.
 #pragma once
 
 #include <array>
@@ -18,7 +18,7 @@ enum class ScaleSource : std::uint8_t {
   given,  ///< the job reads the scales, and gives an infinite input a NaN code
 };
 
-/// One FP8 form of a job's input x: code = fp8((x * fold) * multiplier).
+/// One FP8 form (a quantized copy) of a job's input x: code = fp8((x * fold) * multiplier).
 struct CastForm {
   View codes;  ///< x's shape; row-major, or else column-major
   ScaleMap scales;
@@ -26,9 +26,10 @@ struct CastForm {
   ScaleRule rule;
   ScaleSource source = ScaleSource::local;
   ScaleMap amax;  ///< for ScaleSource::amax
-  /// Another operand's scales: one for each column with row tiles, for each row with column tiles.
+  /// Another operand's scales, multiplied into x before the cast: one for each column with row
+  /// tiles, and one for each row with column tiles.
   ScaleMap fold;
-  /// Or NaN. The GPU then finds the amax sooner.
+  /// Whether every fold is a power of two or NaN, which lets the GPU find the amax faster.
   bool folds_powers_of_two = true;
 
   constexpr CastForm transposed() const {
@@ -43,7 +44,7 @@ struct CastForm {
   }
 };
 
-/// Words that a cast sets to zero on the side, which spares the next product a launch.
+/// Tile counters that a cast also zeroes, which saves the next GEMM a launch.
 struct CounterReset {
   std::uint32_t* counters = nullptr;
   int count = 0;
@@ -62,7 +63,7 @@ struct RowCastPlan {
   int threads_per_row = 0;  ///< in one block: a power of two up to 32, or a multiple of 32
   int chunks_per_thread = 0;
   int rows_per_block = 0;
-  /// Those of a local form are one cluster.
+  /// If the scales are local, a row's blocks form one cluster.
   std::int64_t blocks_per_row = 1;
 };
 
@@ -74,8 +75,8 @@ struct RowCastJob {
   RowCastPlan plan;
   CounterReset reset;
   Buckets buckets = {};
-  /// Do only an AmaxJob's work, on `form.amax`.
-  bool only_measures = false;
+  /// Only do an AmaxJob's work, into `form.amax`, and write no codes.
+  bool amax_only = false;
 };
 
 /// Reads each 128 x 128 tile of x once, and makes up to two forms and the column sums from it.
@@ -88,15 +89,17 @@ struct TileCastJob {
   /// If set, receives each tile's column sums: contiguous [batches, ceil(rows / 128), columns].
   float* tile_column_sums = nullptr;
   CounterReset reset;
-  /// If set, the job has one form, by row or by column, and does the AmaxJob for it on the way.
-  /// These are zeroed words, one for each strip of its CastOrder.
+  /// If set, the job has one form, scaled by row or by column, and also finds its amax. These are
+  /// zeroed counters, one for each strip of its CastOrder, at which the strip's blocks wait.
   std::uint32_t* strip_counters = nullptr;
-  /// If set, the tiles are those of the groups, and the rest is skipped. What the job writes is
-  /// then padded, as if zeros stood in x. Folds and given scales go by the unpadded rows, and take
-  /// the group for their batch. The forms are in e4m3, with scales that are given or within a tile.
+  /// If set, the job walks the groups' tiles and skips rows in no group. Its outputs are then
+  /// padded, as if x held zeros there. Folds and given scales are indexed by unpadded row, with the
+  /// group as their batch. The forms are in e4m3, with scales that are given or within a tile.
   Groups groups = {};
-  /// With groups, this may name the row of x that each row is. x is then as for a fused job.
+  /// With groups, an optional gather: row r is row `source_rows[r]` of x. x must then be laid out
+  /// as plan/fused_jobs.h requires.
   const int* source_rows = nullptr;
+  float column_sum_gain = 1;  ///< multiplies the column sums
 };
 
 }  // namespace octavo

@@ -37,7 +37,7 @@ class CastOrder {
 
   /// Whether the GPU runs enough blocks at once, two or more on each multiprocessor, that those of
   /// a strip can wait for each other.
-  constexpr bool strips_can_meet(int multiprocessors) const {
+  constexpr bool strips_can_sync(int multiprocessors) const {
     return strip_tiles() <= static_cast<std::uint32_t>(multiprocessors * 3 / 2);
   }
 

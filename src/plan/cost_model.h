@@ -9,13 +9,13 @@
 
 namespace octavo {
 
-/// Of a forward and a backward pass in eager mode.
+/// The predicted cost of a forward and a backward pass in eager mode.
 struct Prediction {
   double bf16_seconds = 0;
   double fp8_seconds = 0;
   double bf16_saved_bytes = 0;
   double fp8_saved_bytes = 0;
-  /// Whether the gain exceeds the model's error, even on a slow host, or beside compiled bf16.
+  /// Whether the gain exceeds the model's error, even on a slow host or against compiled bf16.
   bool gains = false;
 
   double speedup() const { return bf16_seconds / fp8_seconds; }
@@ -23,11 +23,11 @@ struct Prediction {
 
 Prediction predict(const Projections& shape, Recipe recipe);
 Prediction predict(const GatedMlpShape& shape, Recipe recipe);
-/// The recipe of these two isn't `tensorwise`.
+/// Grouped layers and experts don't take `tensorwise`.
 Prediction predict(const GroupedLayerShape& shape, Recipe recipe);
 Prediction predict(const ExpertsShape& shape, Recipe recipe);
 
-/// How many times its nominal seconds each term takes.
+/// Calibration factors: each term's measured time over its nominal time.
 struct Factors {
   DeviceTerms device;
   HostTerms host;
@@ -37,7 +37,7 @@ double step_seconds(const StepWork& work, const Factors& factors);
 
 /// The GPUs whose measurements the compiled factors were fitted to.
 std::vector<std::string_view> calibration_cards();
-/// Experts have factors of their own. With no card, those are the dense layers' factors.
+/// The GPUs that the experts' own factors were fitted to. If empty, they use the dense layers'.
 std::vector<std::string_view> expert_calibration_cards();
 
 }  // namespace octavo

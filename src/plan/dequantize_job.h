@@ -1,4 +1,4 @@
-// From codes back to values.
+// The jobs that turn FP8 codes back into values.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +8,9 @@
 
 namespace octavo {
 
-/// Adds up `bucket_values` along each matrix of buckets, of which there may be none.
+/// A prefix sum of `bucket_values` over each matrix of buckets. A matrix may have no buckets.
 struct BucketScanJob {
-  View tags;  ///< [batches, buckets, 1], int32 under the name of float32
+  View tags;  ///< [batches, buckets, 1]; int32, though its dtype says float32
   std::int64_t bucket_codes = 0;
   /// Contiguous [batches, buckets + 1]: where each bucket's values start, and where the last ends.
   std::int64_t* starts = nullptr;

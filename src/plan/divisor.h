@@ -5,12 +5,13 @@
 
 namespace octavo {
 
-/// Divides by a multiplication and a shift. The GPU has no instruction for it, and takes over 20.
+/// Divides by a multiplication and a shift. The GPU has no integer division, and emulates it in
+/// over 20 instructions.
 class Divisor {
  public:
   Divisor() = default;
 
-  /// From 1 to 2^31.
+  /// `value` is from 1 to 2^31.
   constexpr explicit Divisor(std::uint32_t value)
       : value_(value),
         shift_(31 + std::bit_width(value - 1)),
@@ -19,7 +20,7 @@ class Divisor {
 
   constexpr std::uint32_t value() const { return value_; }
 
-  /// Exact below 2^31.
+  /// Exact for numbers below 2^31.
   constexpr std::uint32_t quotient(std::uint32_t number) const {
     return static_cast<std::uint32_t>(std::uint64_t{number} * multiplier_ >> shift_);
   }

@@ -1,8 +1,9 @@
-// Casts whose input is computed on the way, so that it never lies in memory in 16 or 32 bits.
+// Casts that compute their input in registers, so that it is never stored in 16 or 32 bits.
 //
 // A job's matrices aren't empty. They and its `values` share one shape and one dtype, have aligned
-// rows, and are a multiple of kChunkLength wide. Arithmetic is in float32, and a computed value is
-// rounded once to that dtype before it is cast, as if it had been stored.
+// rows, and are a multiple of kChunkLength wide. A few fields say that they take any float dtype.
+// Arithmetic is in float32, and a computed value is rounded once to the matrices' dtype before it
+// is cast, as if it had been stored.
 #pragma once
 
 #include <array>
@@ -13,29 +14,46 @@
 
 namespace octavo {
 
-/// A block holds such a row, or its share of the weight's gradient, in registers.
-inline constexpr std::int64_t kMostNormColumns = 16384;
-/// A cluster holds such a row of the gate and of the up projection.
-inline constexpr std::int64_t kMostGatedColumns = 131072;
+/// The widest norm: one block holds a row, or its part of the weight's gradient, in registers.
+inline constexpr std::int64_t kMaxNormColumns = 16384;
+/// The widest gated product: one cluster holds a row of the gate and of the up projection.
+inline constexpr std::int64_t kMaxGatedColumns = 131072;
 
-/// x * inverse_rms * (weight_offset + weight), with inverse_rms = 1 / sqrt(mean(x²) + epsilon).
-struct RmsNorm {
+/// RMSNorm or LayerNorm: (x - mean) * inverse_rms * (weight_offset + weight) + bias, where
+/// inverse_rms = 1 / sqrt(mean((x - mean)²) + epsilon). What has no data counts as zero.
+struct RowNorm {
   View x;
-  View weight;  ///< one aligned row, of the same dtype
+  View weight;  ///< one aligned row, of any float dtype
   float weight_offset = 0;
   float epsilon = 0;
-  /// One for each row, contiguous. The forward job writes it, and the backward job reads it.
+  /// One for each row, contiguous. A forward job writes it, and a backward job reads it.
   float* inverse_rms = nullptr;
+  float* mean = nullptr;  ///< as `inverse_rms`
+  View bias = {};         ///< as `weight`
+
+  /// Whether it is an RMSNorm with a weight of x's dtype and no bias, as most models' are. The GPU
+  /// has leaner kernels for that.
+  constexpr bool is_basic() const {
+    return weight.data != nullptr && weight.dtype == x.dtype && bias.data == nullptr &&
+           mean == nullptr;
+  }
+
+  constexpr bool shares_dtype(const View& other) const {
+    return other.data == nullptr || other.dtype == x.dtype;
+  }
 };
 
-/// (activation(gate) * up) * weight. An activation that isn't gated reads no `up`, which counts as
-/// 1 and has no gradient, and takes no weights.
+/// (activation(gate) * up) * weight. Without `up`, it is a plain MLP's activation(gate), which
+/// takes no weights.
 struct GatedProduct {
   View gate;
-  View up;
+  View up;  ///< absent if it has no columns
   Activation activation = Activation::silu;
   const float* row_weights = nullptr;  ///< 1 if absent
-  PruningCounts counts = {};  ///< optional: of the rectified gate, by the row job under `relu2`
+  /// Optional: counts of the rectified gate, made by the row job under `relu2` without `up`.
+  PruningCounts counts = {};
+
+  constexpr bool has_up() const { return up.shape.columns > 0; }
 };
 
 /// Row r is row `source_rows[r]` of x.
@@ -45,7 +63,7 @@ struct GatheredRows {
   std::int64_t count = 0;
 };
 
-/// Computes the rows of one of the three above, and casts or stores them.
+/// Computes the rows of a RowNorm, a GatedProduct or GatheredRows, and casts or stores them.
 template <typename Source>
 struct FusedRowJob {
   Source source;
@@ -55,7 +73,24 @@ struct FusedRowJob {
   CounterReset reset;
 };
 
-/// What becomes of one of the matrices that a GatedGradientJob computes. Any of it may be absent.
+/// Stores out = residual + multiplier * norm(x), rounded once. Without a residual, it stores
+/// norm(x).
+struct NormJob {
+  RowNorm norm;
+  View residual;  ///< of any float dtype; absent if its data is null
+  float multiplier = 1;
+  View out;  ///< of any float dtype
+  RowCastPlan plan;
+};
+
+/// Casts a norm's output again, tile by tile. It reads the statistics that the forward job wrote,
+/// and so computes that job's values, bit for bit.
+struct NormRecastJob {
+  RowNorm norm;
+  CastForm form;  ///< in e4m3, with no fold; local by block, or else by row or by tensor
+};
+
+/// The outputs for one of the matrices that a GatedGradientJob computes. Each is optional.
 struct TileOutputs {
   /// As a TileCastJob's, but in e4m3, and with scales that are given or local to a tile.
   std::array<CastForm, 2> forms;
@@ -73,26 +108,34 @@ struct GatedGradientJob {
   TileOutputs up_gradient;    ///< (gradient * weight) * activation(gate)
   TileOutputs product;
   CounterReset reset;
-  /// As a TileCastJob's. The source has row weights if and only if this is set, and no output then
+  /// As in a TileCastJob. The source has row weights if and only if this is set, and no output then
   /// has `values`.
   Groups groups = {};
-  /// With groups, may receive each tile's share in the row weights' gradients, which is a row's sum
-  /// of gradient * (activation(gate) * up). Contiguous [tiles across, rows], where a row takes the
-  /// place `choice_of_row[row]`. Nothing is written for the rest.
+  /// With groups, optionally receives each tile's partial sum of the row weights' gradients: a
+  /// row's sum of gradient * (activation(gate) * up). Contiguous [tiles across, rows], with a row
+  /// at index `choice_of_row[row]`. Nothing is written for rows in no group.
   float* row_weight_shares = nullptr;
   const int* choice_of_row = nullptr;
 };
 
-/// The backward pass of an RmsNorm. Either output is absent if its data is null.
+/// The backward pass of residual + multiplier * norm(x). Each output is absent if its data is null.
 struct NormGradientJob {
-  RmsNorm norm;
-  View gradient;
+  RowNorm norm;
+  View gradient;  ///< of any float dtype
   View x_gradient;
-  /// Contiguous float32 of [1, shares, columns], whose rows add up to the weight's gradient. Row s
-  /// takes the input's rows s, s + shares and so on.
+  /// Partial sums of the weight's gradient: contiguous float32 of [1, shares, columns]. Row s sums
+  /// the input's rows s, s + shares and so on.
   View weight_shares;
   std::int64_t shares = 0;  ///< from 1 to the number of rows
   RowCastPlan plan;
+  View bias_shares = {};  ///< as `weight_shares`; only if the norm has a bias
+  /// What reaches x around the norm, and is added to its gradient. Optional, of any float dtype.
+  View skip_gradient = {};
+  float multiplier = 1;
+
+  constexpr bool is_basic() const {
+    return norm.is_basic() && norm.shares_dtype(gradient) && norm.shares_dtype(skip_gradient);
+  }
 };
 
 }  // namespace octavo

@@ -1,10 +1,10 @@
-// One scaled product, as a back end receives it.
+// One scaled FP8 GEMM, as a back end receives it.
 #pragma once
 
 #include <cstdint>
 
 #include "octavo/view.h"
-#include "plan/finish.h"
+#include "plan/epilogue_fusion.h"
 #include "plan/groups.h"
 #include "plan/scale_map.h"
 #include "plan/sparse_matrix.h"
@@ -12,7 +12,7 @@
 namespace octavo {
 
 inline constexpr int kGemmTileRows = 128;
-/// Partial sums move to float32 after this much of K, which is also the length of a scale tile.
+/// The length of a step along K. A scale tile is as long, and each step's sums are promoted.
 inline constexpr int kGemmStepLength = kTileLength;
 
 constexpr int step_length(bool is_sparse) {
@@ -22,29 +22,29 @@ constexpr int step_length(bool is_sparse) {
 /// The narrowest tile. With operands swapped, it holds all the tokens of a decoding step.
 inline constexpr int kFewColumns = 64;
 
-/// Whether that tile holds all the tokens of such an output, whichever way round it lies.
+/// Whether either axis of the output fits in the narrowest tile.
 constexpr bool has_few_tokens(Shape out) {
   return out.rows <= kFewColumns || out.columns <= kFewColumns;
 }
 
-/// Keeps the rows of a split product's partial sums aligned.
+/// Split-K partial sums are padded to a multiple of this many columns, to keep their rows aligned.
 inline constexpr int kPartialSumColumns = 4;
 
 enum class Accumulation : std::uint8_t {
   fast,      ///< the tensor cores keep the whole sum
   promoted,  ///< each step's sum is added to a float32 total
-  scaled,    ///< the same, times the step's scales
+  scaled,    ///< as `promoted`, but each sum is first multiplied by the step's scales
 };
 
-/// Which axis of a product the groups cut.
+/// Which axis of a grouped GEMM is divided into groups.
 enum class Ragged : std::uint8_t {
   none,
-  /// a and out are one matrix each, and a group's rows meet its own batch of b and of the bias.
-  /// Whatever a and its scales hold, the result for the rest is zero.
+  /// a and out are one matrix each, and a group's rows use its own batch of b and of the bias. Rows
+  /// in no group come out as zero, whatever a and its scales hold.
   rows,
-  padded_rows,  ///< the same, but a and its scales are padded
-  /// a and b are one matrix each, and padded along K. A group's sum is its own batch of out. There
-  /// are no scales but those of steps, and no bias.
+  padded_rows,  ///< as `rows`, but a and its scales are padded
+  /// a and b are one matrix each, and padded along K. Each group's sum goes to its own batch of
+  /// out. Only step scales are allowed, and no bias.
   k,
 };
 
@@ -52,20 +52,21 @@ constexpr bool has_ragged_rows(Ragged ragged) {
   return ragged == Ragged::rows || ragged == Ragged::padded_rows;
 }
 
-/// Promotion takes a second set of sums. The widest tile has registers for only half of that.
+/// How many column pieces a tile is computed in. Promotion needs a second set of accumulators, and
+/// the widest tile has registers for only half of one.
 constexpr int pieces_of_tile(int tile_columns) { return tile_columns == 256 ? 2 : 1; }
 
 /// How the GPU divides a product.
 struct GemmPlan {
   int tile_columns = 0;  ///< 64, 128, 192 or 256
-  int cluster_size = 1;  ///< 1, or 2 blocks that lie one above the other and share b
+  int cluster_size = 1;  ///< 1, or 2 blocks with vertically adjacent tiles, which share b
   int band_tiles = 1;    ///< tiles are visited in bands of this width, to stay in L2
   int clusters = 0;      ///< in the grid
-  int splits = 1;        ///< parts of K, none empty, that are summed apart; 1 for a stack
+  int splits = 1;        ///< split-K parts, none empty; 1 for a stack
 };
 
-/// out = (sum over steps of (a_step_scale * b_step_scale) * (a bᵀ)) * (row_scale * column_scale)
-///       + bias, and then `finish`
+/// out = (sum over steps of (a_step_scale * b_step_scale) * (a bᵀ)) * (row_scale * column_scale) +
+/// bias, followed by `fusion`.
 ///
 /// `out` is not empty, though K may be 0. Any of the four scale maps may be empty.
 struct GemmJob {
@@ -83,18 +84,18 @@ struct GemmJob {
   GemmPlan plan;
   /// For a split K: contiguous float32 of [splits, M, N rounded up to kPartialSumColumns].
   View partial_sums;
-  /// A zeroed word from which clusters draw their tiles. Null if each cluster has just one.
+  /// The tile scheduler's atomic counter, zeroed. Null if each cluster has just one tile.
   std::uint32_t* tile_counter = nullptr;
-  /// With groups there is always a counter, and K isn't split. Ragged rows take no cluster, and
-  /// their `out` is row-major.
+  /// A grouped GEMM always has a tile counter, and never splits K. With ragged rows, clusters have
+  /// one block and `out` is row-major.
   Ragged ragged = Ragged::none;
   Groups groups;
   /// If set, `a` is the kept codes of a sparse matrix, in e4m3. It has no step scales and no
   /// groups.
   Metadata metadata;
   View row_bias;  ///< [1, 1, M], in place of `bias`; only with metadata or the narrowest tile
-  /// Only for a dense product without groups that isn't `fast`, and overwrites a row-major `out`.
-  Finish finish = {};
+  /// Only for a dense GEMM without groups or `fast` accumulation that overwrites a row-major `out`.
+  EpilogueFusion fusion = {};
 
   constexpr std::int64_t depth() const { return b.shape.columns; }
   constexpr bool is_sparse() const { return static_cast<bool>(metadata); }

@@ -15,9 +15,9 @@ constexpr double kStepClocksPerColumn = kGemmTileRows * kGemmStepLength / 4096.0
 constexpr double kPromotionSlowdown = 1.08;
 // A sparse step is twice as long, and waits for shared memory to deliver its operands.
 constexpr double kSparseStepClocksPerColumn = 5;
-// A warpgroup waits for its own half of a piece, and then this long until it starts the next.
+// The gap between a warpgroup's wait for its half of a piece and the start of its next piece.
 constexpr double kTurnaroundClocks = 300;
-// With few tokens a step of the narrowest tile loads little, and is all latency.
+// With few tokens, a step of the narrowest tile loads little and is bound by latency.
 constexpr double kFewTokensStepClocks = 370;
 constexpr double kEpilogueClocksPerColumn = 4;
 constexpr double kTileOverheadClocks = 400;
@@ -29,26 +29,26 @@ constexpr double kMemoryBytesPerClock = 2700;
 // A split product writes its partial sums, and a second kernel reads them.
 constexpr double kSplitLaunchClocks = 5500;
 constexpr double kPartialSumsPerClock = 240;
-// A wave of the widest tiles is then about square, which needs the fewest operand rows.
+// A band this wide makes a wave of the widest tiles about square, for the fewest operand rows.
 constexpr std::int64_t kSquareBandColumns = 2048;
-// So much of b stays in the L2 cache while a passes by.
+// How much of b stays in the L2 cache while a streams through.
 constexpr std::int64_t kResidentBytes = 16 << 20;
 
-/// As TileOrder counts them, but for any size that the cost model is asked about.
+/// TileOrder's ticket count, but in 64 bits, for any size that the cost model is asked about.
 std::int64_t tickets(Shape out, const GemmPlan& plan) {
   return out.batches * plan.splits *
          ceil_div(out.rows, std::int64_t{kGemmTileRows} * plan.cluster_size) *
          ceil_div(out.columns, plan.tile_columns);
 }
 
-/// The most parts, none of them empty, that leave the product within one wave.
-int most_splits(Shape out, std::int64_t steps, std::int64_t clusters_per_ticket) {
+/// The largest split of K that leaves no part empty and still fits in one wave.
+int max_splits(Shape out, std::int64_t steps, std::int64_t clusters_per_ticket) {
   if (out.batches > 1 || steps == 0 || clusters_per_ticket == 0) return 1;
   return static_cast<int>(ceil_div(steps, ceil_div(steps, clusters_per_ticket)));
 }
 
-/// All of a comes from memory once for each band. That is hidden, but draws power, which is what
-/// limits a long product.
+/// The width of a band, in tiles. All of a is read from memory once for each band. Those reads are
+/// hidden, but draw power, which is what limits a long GEMM.
 int band_tiles(Shape out, std::int64_t k, int tile_columns, Ragged ragged) {
   const std::int64_t resident = ragged == Ragged::none && k > 0 ? kResidentBytes / k : 0;
   const std::int64_t useful = std::min(resident, round_up(out.columns, tile_columns));
@@ -57,7 +57,9 @@ int band_tiles(Shape out, std::int64_t k, int tile_columns, Ragged ragged) {
 
 bool has_instance(int tile_columns, GemmKind kind) {
   if (kind.is_swapped) return tile_columns == kFewColumns;
-  if (kind.finishes) return tile_columns % kSwizzleRowBytes == 0;  // whole slices of FP8
+  // An FP8 output must fill whole slices.
+  if (kind.has_fp8_output) return tile_columns % kSwizzleRowBytes == 0;
+  if (kind.has_fusion) return tile_columns != kFewColumns;
   return !kind.is_sparse || tile_columns == 128 || (tile_columns == 256 && !kind.has_step_scales);
 }
 
@@ -96,7 +98,7 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
   GemmPlan best;
   double best_clocks = std::numeric_limits<double>::infinity();
   const auto consider = [&](GemmPlan plan, std::int64_t clusters) {
-    // How many tiles ragged rows have isn't known here.
+    // The host doesn't know how many tiles ragged rows have.
     if (!has_ragged_rows(ragged)) clusters = std::min(tickets(out, plan), clusters);
     plan.clusters = static_cast<int>(clusters);
     const double clocks = predict_gemm_clocks(out, k, plan, kind.is_sparse);
@@ -114,7 +116,7 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
       GemmPlan plan{tile_columns, cluster_size, band_tiles(out, k, tile_columns, ragged)};
       consider(plan, clusters);
       plan.splits =
-          most_splits(out, ceil_div(k, step_length(kind.is_sparse)), clusters / tickets(out, plan));
+          max_splits(out, ceil_div(k, step_length(kind.is_sparse)), clusters / tickets(out, plan));
       if (plan.splits > 1 && ragged == Ragged::none) consider(plan, clusters);
     }
   }
@@ -123,8 +125,8 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
 
 namespace {
 
-/// Groups are taken for a stack of equal matrices.
-GemmPlan plan_as_it_is(const GemmJob& job, int multiprocessors) {
+/// Plans without swapping the operands. Groups are modelled as a stack of equal matrices.
+GemmPlan plan_unswapped(const GemmJob& job, int multiprocessors) {
   Shape out = job.out.shape;
   std::int64_t k = job.depth();
   const std::int64_t groups = job.groups.count;
@@ -132,15 +134,15 @@ GemmPlan plan_as_it_is(const GemmJob& job, int multiprocessors) {
   if (job.ragged == Ragged::k) k = k / groups - kGemmStepLength;
   return plan_gemm(out, k, multiprocessors,
                    {job.ragged, job.is_sparse(), job.accumulation == Accumulation::scaled,
-                    static_cast<bool>(job.finish)});
+                    static_cast<bool>(job.fusion), is_fp8(job.out.dtype)});
 }
 
-/// A second operand can't have a scale for each row and step.
+/// a can't become the second operand if it has a scale for each row and step.
 bool can_swap(const GemmJob& job) {
   const bool has_tile_scales = job.a_step_scale && job.a_step_scale.row_shift == 0;
   return job.out.shape.batches == 1 && job.out.shape.rows <= kFewColumns &&
          job.out.shape.columns > kFewColumns && job.ragged == Ragged::none && !job.is_sparse() &&
-         !job.finish && !has_tile_scales;
+         !job.fusion && !has_tile_scales;
 }
 
 GemmJob swapped(GemmJob job) {
@@ -155,16 +157,17 @@ GemmJob swapped(GemmJob job) {
 }  // namespace
 
 GemmJob planned(const GemmJob& job, int multiprocessors) {
-  GemmJob straight = job;
-  straight.plan = plan_as_it_is(job, multiprocessors);
-  if (!can_swap(job)) return straight;
-  GemmJob turned = swapped(job);
-  turned.plan = plan_gemm(turned.out.shape, job.depth(), multiprocessors, {.is_swapped = true});
+  GemmJob without_swap = job;
+  without_swap.plan = plan_unswapped(job, multiprocessors);
+  if (!can_swap(job)) return without_swap;
+  GemmJob with_swap = swapped(job);
+  with_swap.plan =
+      plan_gemm(with_swap.out.shape, job.depth(), multiprocessors, {.is_swapped = true});
   const auto clocks = [](const GemmJob& each) {
     return predict_gemm_clocks(each.out.shape, each.depth(), each.plan);
   };
-  // Where memory bounds both, this one has more of b in flight.
-  return clocks(turned) <= clocks(straight) ? turned : straight;
+  // On a tie, as when memory bounds both, swap: that keeps more of b in flight.
+  return clocks(with_swap) <= clocks(without_swap) ? with_swap : without_swap;
 }
 
 }  // namespace octavo

@@ -6,12 +6,13 @@
 
 namespace octavo {
 
-/// What narrows the choice of a plan.
+/// The properties of a GEMM that limit which plans it can use.
 struct GemmKind {
   Ragged ragged = Ragged::none;
   bool is_sparse = false;
   bool has_step_scales = false;
-  bool finishes = false;
+  bool has_fusion = false;
+  bool has_fp8_output = false;
   bool is_swapped = false;
 };
 
@@ -23,7 +24,7 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
 /// columns.
 GemmJob planned(const GemmJob& job, int multiprocessors);
 
-/// The multiprocessor clocks from the first load to the last store.
+/// The predicted multiprocessor clocks from the first load to the last store.
 double predict_gemm_clocks(Shape out, std::int64_t k, const GemmPlan& plan, bool is_sparse = false);
 
 }  // namespace octavo

@@ -14,9 +14,9 @@
 
 namespace octavo {
 
-inline constexpr int kMostGroups = 4096;
+inline constexpr int kMaxGroups = 4096;
 
-/// A vector of int32 or int64, to be read.
+/// A read-only vector of int32 or int64.
 struct Indices {
   const void* data = nullptr;
   bool is_wide = false;
@@ -40,15 +40,17 @@ struct alignas(16) Group {
   constexpr int first_row(int tile) const { return begin + (tile - first_tile) * kTileLength; }
 };
 
-/// Tables on the device. The rows after the last group, the *rest*, count as group number `count`.
+/// The groups' tables, on the device. The rows after the last group, the *rest*, count as group
+/// number `count`.
 struct Groups {
   int count = 0;              ///< 0 if the rows aren't grouped
-  int tiles = 0;              ///< `most_tiles`. Those that no row needs belong to the rest.
+  int tiles = 0;              ///< `max_tiles`; unused ones belong to the rest
   Group* by_index = nullptr;  ///< count + 1 entries
   Group* by_tile = nullptr;   ///< the group of each tile
 
-  /// However the rows are divided.
-  static constexpr std::int64_t most_tiles(std::int64_t rows, std::int64_t count) {
+  /// An upper bound on the number of tiles, however the rows are divided.
+  template <typename Size>
+  static constexpr Size max_tiles(const Size& rows, const std::type_identity_t<Size>& count) {
     return rows / kTileLength + count + 1;
   }
 

@@ -1,6 +1,7 @@
-// Questions about how a view lies in memory.
+// Tests and conversions of a view's memory layout.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <type_traits>
@@ -14,6 +15,8 @@ inline constexpr int kRowAlignmentBytes = 16;
 
 inline constexpr int kWarpThreads = 32;
 
+// Device code passes constants, which have no address.
+// NOLINTBEGIN(performance-unnecessary-value-param)
 template <typename Integer>
 constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> divisor) {
   return (count + divisor - 1) / divisor;
@@ -23,6 +26,7 @@ template <typename Integer>
 constexpr Integer round_up(Integer count, std::type_identity_t<Integer> multiple) {
   return ceil_div(count, multiple) * multiple;
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 constexpr bool is_row_major(const View& view) {
   return view.shape.columns <= 1 || view.strides.column == 1;
@@ -43,11 +47,21 @@ inline bool has_aligned_rows(const View& view, int bytes = kRowAlignmentBytes) {
          keeps_alignment(view.shape.batches, view.strides.batch);
 }
 
-/// A matrix of one row stands for that many equal ones. Any other stays as it is.
+/// Broadcasts a matrix of one row to `rows` rows. Any other view is returned unchanged.
 constexpr View for_each_row(View view, std::int64_t rows) {
   if (view.shape.rows != 1) return view;
   view.shape.rows = rows;
   view.strides.row = 0;
+  return view;
+}
+
+/// `count` of a view's columns, from `first` on.
+inline View column_slice(View view, std::int64_t first, std::int64_t count) {
+  if (view.data != nullptr) {
+    const std::int64_t bytes = first * view.strides.column * element_bytes(view.dtype);
+    view.data = static_cast<std::byte*>(view.data) + bytes;
+  }
+  view.shape.columns = count;
   return view;
 }
 

@@ -1,4 +1,4 @@
-// The jobs that bring tokens to their experts and back.
+// The jobs that route tokens to their experts and combine the results.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace octavo {
 
-/// Fills in the tables. A group ends at the largest of the offsets up to its own, within the rows.
+/// Fills in `groups`. A group ends at the running maximum of the offsets, clamped to the rows.
 struct GroupJob {
   Indices offsets;
   int rows = 0;  ///< maybe none
@@ -34,17 +34,18 @@ struct RoutingJob {
   int expert_count = 0;
   Routing routing;
   int* offsets = nullptr;  ///< receives where each expert's rows end
-  /// The GPU counts the choices in this many runs, in `share_counts` of [expert_count + 1, shares].
+  /// The GPU cuts the choices into `shares` runs, and counts each run's choices by expert in
+  /// `share_counts`, of [expert_count + 1, shares].
   int shares = 0;
   int* share_counts = nullptr;
 };
 
-/// A warp sorts a run, and one block adds up all the counts.
+/// The number of runs of choices. A warp sorts each run, and one block adds up all the counts.
 constexpr int plan_routing_shares(std::int64_t choices, int experts) {
   constexpr int kUsualChoices = 256;
-  constexpr int kMostCounts = 32768;
+  constexpr int kMaxCounts = 32768;
   return static_cast<int>(
-      std::clamp<std::int64_t>(choices / kUsualChoices, 1, kMostCounts / (experts + 1)));
+      std::clamp<std::int64_t>(choices / kUsualChoices, 1, kMaxCounts / (experts + 1)));
 }
 
 /// Each token's row of `out` is the float32 sum of its choices' rows, in the order of the choices.

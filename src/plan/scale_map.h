@@ -33,7 +33,7 @@ struct ScaleMap {
 
   constexpr explicit operator bool() const { return data != nullptr; }
 
-  /// Takes the coordinates of an element, not of its group.
+  /// The scale of the element at these coordinates, which aren't those of its group.
   constexpr float* at(std::int64_t batch, std::int64_t row, std::int64_t column) const {
     return data + batch * strides.batch + (row >> row_shift) * strides.row +
            (column >> column_shift) * strides.column;

@@ -1,4 +1,4 @@
-// The jobs that make and take apart sparse matrices. No job's input is empty.
+// The jobs that build and expand 2:4 sparse matrices. No job's input is empty.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +8,15 @@
 
 namespace octavo {
 
-/// How many values of each row aren't zero, and how many of those are more than two in their group:
-/// contiguous [rows, 2]. A job adds to it. Floats count exactly that far.
+/// For each row, its number of non-zeros and how many of those 2:4 pruning drops: contiguous [rows,
+/// 2]. A job adds to the counts, which are small enough for floats to be exact.
 struct PruningCounts {
   float* data = nullptr;
 };
 
-/// A RowCastJob on the values that stay, whose form has the kept shape. Under `relu2` x is
-/// rectified before it is ranked and counted, and squared in float32 afterwards. Any infinity that
-/// stays becomes NaN.
+/// Prunes to 2:4 and casts the kept values by rows, into a form of the kept shape. Under `relu2`, x
+/// is rectified before it is ranked and counted, and squared in float32 afterwards. A kept infinity
+/// becomes NaN.
 struct SparsifyJob {
   RowCastJob rows;  ///< without buckets, and with a plan from `plan_sparse_rows`
   SparseActivation activation = SparseActivation::identity;
@@ -79,7 +79,7 @@ struct TokenPruneJob {
   SparseMatrix remainder;  ///< [densest features, places]
 };
 
-/// out[row_of[i]] += x[i], in float32, and rounded to out's dtype. No row is named twice.
+/// out[row_of[i]] += x[i], in float32, and rounded to out's dtype. `row_of` has no duplicates.
 struct AddRowsJob {
   View x;  ///< float32, and row-major if `out` is; else both are column-major
   const int* row_of = nullptr;

@@ -14,6 +14,17 @@ inline constexpr int kSparseStepLength = 256;
 /// Of one row in one step.
 inline constexpr int kStepMetadataBytes = kSparseStepLength / 8;
 
+/// `Size` is an integer, or a compiler's symbolic size.
+template <typename Size>
+constexpr Size kept_columns(const Size& columns) {
+  return ceil_div(columns, kSparseGroup) * kSparseKept;
+}
+
+template <typename Size>
+constexpr Size metadata_bytes(const Size& rows, const Size& columns) {
+  return ceil_div(columns, kSparseStepLength) * rows * kStepMetadataBytes;
+}
+
 /// A nibble for each group of four, the earlier group in the low half of a byte. It lies step by
 /// step, and in a step row by row, so a tile's is one piece. The last step is filled up with
 /// kEmptyMetadata.
@@ -22,8 +33,7 @@ struct Metadata {
   std::int64_t rows = 0;         ///< of the whole stack
 
   static constexpr std::int64_t bytes(Shape dense) {
-    return ceil_div(dense.columns, kSparseStepLength) * dense.batches * dense.rows *
-           kStepMetadataBytes;
+    return metadata_bytes(dense.batches * dense.rows, dense.columns);
   }
 
   constexpr explicit operator bool() const { return data != nullptr; }
@@ -52,7 +62,7 @@ struct SparseMatrix {
   ScaleMap scales;  ///< by row
 
   static constexpr Shape kept_shape(Shape dense) {
-    return {dense.batches, dense.rows, ceil_div(dense.columns, kSparseGroup) * kSparseKept};
+    return {dense.batches, dense.rows, kept_columns(dense.columns)};
   }
 };
 

@@ -7,7 +7,7 @@
 namespace octavo {
 namespace {
 
-// Under sustained load, when power holds the clock down. Memory is an H100's.
+// The GPU under sustained load, when power holds the clock down. The memory is an H100's.
 constexpr int kMultiprocessors = 132;
 constexpr double kClocksPerSecond = 1.3e9;
 constexpr double kFp8OperationsPerSecond = kMultiprocessors * 2 * 4096 * kClocksPerSecond;
@@ -15,54 +15,69 @@ constexpr double kBf16OperationsPerSecond = 700e12;
 constexpr double kBytesPerSecond = 2.7e12;
 constexpr double kSecondsPerLaunch = 2e-6;
 
-/// The kernels that both passes run over one tensor.
+/// The memory traffic and launches that the forward and backward passes spend on one tensor.
 struct Sweeps {
   double bytes = 0;  ///< read and written, for each element
   int launches = 0;
 };
 
-/// All that sets bf16 and the recipes apart, but for the products.
+/// The costs that differ between bf16 and the recipes, other than the GEMMs.
 struct Method {
   Sweeps input;
+  Sweeps recast_input;  ///< in its place, if the input is saved and its codes are not
+  Sweeps frozen_input;  ///< in its place, if no dW reads it
   Sweeps weight;
   Sweeps gradient;
   Sweeps added_gradient;  ///< dX of each projection after the first
-  Sweeps norm;            ///< beyond `input`
+  Sweeps norm;            ///< in addition to `input`
   Sweeps gate;            ///< with the casts of the product and of gate's and up's gradients
+  Sweeps activation;      ///< the same, in an MLP that isn't gated
   HostTerms host;
 };
 
 // transformers' RMSNorm goes through float32, in a kernel for each step of its formula.
 constexpr Method kBf16{.input = {},
+                       .recast_input = {},
+                       .frozen_input = {},
                        .weight = {},
                        .gradient = {},
                        .added_gradient = {6, 1},
                        .norm = {36 + 92, 8 + 16},
                        .gate = {10 + 18, 2 + 3},
+                       .activation = {4 + 6, 1 + 1},
                        .host = {200e-6, 130e-6, 250e-6, 60e-6}};
 // X is cast and later transposed, W is cast twice, and one read of G makes two forms.
 constexpr Method kRowwise{.input = {3 + 2, 2},
+                          .recast_input = {3 + 3, 2},
+                          .frozen_input = {3, 1},
                           .weight = {3 + 3, 2},
                           .gradient = {4, 1},
                           .added_gradient = {2, 0},
                           .norm = {6, 2},
                           .gate = {5 + 11, 2},
+                          .activation = {3 + 7, 2},
                           .host = {300e-6, 80e-6, 60e-6, 40e-6}};
 // Each tensor is read once more, for its amax. Computed values are stored, and then cast.
 constexpr Method kTensorwise{.input = {5 + 2, 4},
+                             .recast_input = {5 + 3, 4},
+                             .frozen_input = {5, 3},
                              .weight = {5 + 3, 4},
                              .gradient = {6, 3},
                              .added_gradient = {2, 0},
                              .norm = {4 + 6, 3},
                              .gate = {11 + 27, 12},
+                             .activation = {9 + 13, 8},
                              .host = {340e-6, 110e-6, 60e-6, 50e-6}};
 // One read of X makes two forms. Computed values are stored, and then cast.
 constexpr Method kBlockwise{.input = {4 + 2, 2},
+                            .recast_input = {3 + 3, 2},
+                            .frozen_input = {3, 1},
                             .weight = {3 + 3, 2},
                             .gradient = {4, 1},
                             .added_gradient = {2, 0},
                             .norm = {4 + 6, 3},
                             .gate = {9 + 11, 3},
+                            .activation = {7 + 7, 3},
                             .host = {300e-6, 80e-6, 60e-6, 40e-6}};
 
 /// What a block of experts does beyond its layers and its gate.
@@ -72,21 +87,42 @@ struct RoutingWork {
   double host_seconds = 0;
 };
 
-// transformers sorts, gathers, masks each product's rows, weights, unsorts and sums, each by
-// itself.
+// transformers sorts, gathers, masks each GEMM's rows, weights, unsorts and sums separately.
 constexpr RoutingWork kBf16Routing{
     .rows = {30 + 46, 20 + 25}, .hidden = {8 + 12, 2 + 3}, .host_seconds = 900e-6};
-// The casts gather, and a sum ends each pass.
+// The gather is fused into the casts, and each pass ends with one sum.
 constexpr RoutingWork kFusedRouting{.rows = {3 + 3, 5 + 5}, .hidden = {}, .host_seconds = 100e-6};
 constexpr RoutingWork kComposedRouting{
     .rows = {14 + 24, 15 + 15}, .hidden = {4, 1}, .host_seconds = 700e-6};
-constexpr Sweeps kPlainActivation{4 + 6, 1 + 1};
 
-const Method& method_of(std::optional<Recipe> recipe) {
-  if (!recipe) return kBf16;
-  if (*recipe == Recipe::rowwise) return kRowwise;
-  return *recipe == Recipe::tensorwise ? kTensorwise : kBlockwise;
-}
+/// How a block runs: in a recipe or else in bf16, and with or without gradients for its weights.
+struct Mode {
+  std::optional<Recipe> recipe;
+  Weights weights = Weights::trained;
+
+  bool is_trained() const { return weights == Weights::trained; }
+  bool in_fp8() const { return recipe.has_value(); }
+
+  Method method() const {
+    if (!recipe) return kBf16;
+    Method method = *recipe == Recipe::tensorwise ? kTensorwise : kBlockwise;
+    if (*recipe == Recipe::rowwise) method = kRowwise;
+    if (is_trained()) return method;
+    method.input = method.recast_input = method.frozen_input;
+    if (weights == Weights::frozen) method.weight = {};
+    // Each form that only a dW reads is one byte.
+    method.gradient.bytes -= 1;
+    method.gate.bytes -= 3;
+    method.activation.bytes -= 2;
+    return method;
+  }
+
+  /// What a layer saves for dW, for each element of an input that nothing else keeps.
+  double saved_input_bytes() const {
+    if (!is_trained()) return 0;
+    return in_fp8() ? 1 : 2;
+  }
+};
 
 double elements(std::int64_t rows, std::int64_t columns) {
   return static_cast<double>(rows) * static_cast<double>(columns);
@@ -106,7 +142,7 @@ void add_product(DeviceTerms& terms, bool in_fp8, Shape out, std::int64_t k) {
   if (outputs == 0) return;
   const double arithmetic = product_seconds(in_fp8, outputs * static_cast<double>(k));
   const double bytes = (in_fp8 ? 1 : 2) * elements(out.rows + out.columns, k) + 2 * outputs;
-  // cuBLAS has tiles enough to fill its waves at any size that matters.
+  // cuBLAS has enough tile shapes to fill its waves at any size that matters.
   const double clocks =
       in_fp8 ? predict_gemm_clocks(out, k, plan_gemm(out, k, kMultiprocessors)) : 0;
   const double seconds = std::max({arithmetic, clocks / kClocksPerSecond, bytes / kBytesPerSecond});
@@ -115,17 +151,17 @@ void add_product(DeviceTerms& terms, bool in_fp8, Shape out, std::int64_t k) {
   terms.launches += kSecondsPerLaunch;
 }
 
-/// The casts of a weight, and Y, dX and dW.
-void add_weight(DeviceTerms& terms, std::optional<Recipe> recipe, std::int64_t tokens,
-                std::int64_t in_features, std::int64_t out_features) {
-  add_sweeps(terms, &DeviceTerms::copies, method_of(recipe).weight,
+/// Adds the casts of a weight, and the GEMMs for Y, dX and dW.
+void add_weight(DeviceTerms& terms, Mode mode, std::int64_t tokens, std::int64_t in_features,
+                std::int64_t out_features) {
+  add_sweeps(terms, &DeviceTerms::copies, mode.method().weight,
              elements(out_features, in_features));
-  add_product(terms, recipe.has_value(), {1, tokens, out_features}, in_features);
-  add_product(terms, recipe.has_value(), {1, tokens, in_features}, out_features);
-  add_product(terms, recipe.has_value(), {1, out_features, in_features}, tokens);
+  add_product(terms, mode.in_fp8(), {1, tokens, out_features}, in_features);
+  add_product(terms, mode.in_fp8(), {1, tokens, in_features}, out_features);
+  if (mode.is_trained()) add_product(terms, mode.in_fp8(), {1, out_features, in_features}, tokens);
 }
 
-/// Rows in groups. As counts of choices, they may pass 64 bits.
+/// Grouped rows. The counts are doubles, because tokens times choices may overflow 64 bits.
 struct GroupedRows {
   double rows = 0;
   double groups = 0;
@@ -137,17 +173,18 @@ struct GroupedRows {
   }
 };
 
-/// The casts of a stack of weights, and Y, dX and dW. Tiles are many, so waves don't matter.
-void add_stack(DeviceTerms& terms, std::optional<Recipe> recipe, GroupedRows grouped,
-               std::int64_t in_features, std::int64_t out_features) {
-  // A tile's start and its epilogue take as long as this much more of K. That tells most on dW,
+/// Adds the casts of a stack of weights, and the GEMMs for Y, dX and dW. Tiles are many, so partial
+/// waves don't matter.
+void add_stack(DeviceTerms& terms, Mode mode, GroupedRows grouped, std::int64_t in_features,
+               std::int64_t out_features) {
+  // A tile's prologue and epilogue cost as much as this length of K. That matters most for dW,
   // whose K is one group's rows.
-  const double overhead_length = recipe ? 256 : 320;
-  const double operand_bytes = recipe ? 1 : 2;
+  const double overhead_length = mode.in_fp8() ? 256 : 320;
+  const double operand_bytes = mode.in_fp8() ? 1 : 2;
   const double weight = elements(out_features, in_features);
-  const double arithmetic = product_seconds(recipe.has_value(), grouped.padded_rows() * weight);
+  const double arithmetic = product_seconds(mode.in_fp8(), grouped.padded_rows() * weight);
   const auto add_grouped_product = [&](double operands, double outputs, double padded_outputs) {
-    const double overhead = product_seconds(recipe.has_value(), padded_outputs * overhead_length);
+    const double overhead = product_seconds(mode.in_fp8(), padded_outputs * overhead_length);
     const double memory = (operand_bytes * operands + 2 * outputs) / kBytesPerSecond;
     terms.arithmetic += arithmetic;
     terms.stalls += std::max(overhead, memory - arithmetic);
@@ -156,80 +193,84 @@ void add_stack(DeviceTerms& terms, std::optional<Recipe> recipe, GroupedRows gro
 
   const double stack = grouped.groups * weight;
   const auto widths = static_cast<double>(in_features + out_features);
-  add_sweeps(terms, &DeviceTerms::copies, method_of(recipe).weight, stack);
+  add_sweeps(terms, &DeviceTerms::copies, mode.method().weight, stack);
   for (const auto width : {static_cast<double>(out_features), static_cast<double>(in_features)}) {
     add_grouped_product(grouped.rows * (widths - width) + grouped.used_groups() * weight,
                         grouped.rows * width, grouped.padded_rows() * width);
   }
-  add_grouped_product(grouped.rows * widths, stack, stack);
+  if (mode.is_trained()) add_grouped_product(grouped.rows * widths, stack, stack);
 }
 
-void add_grouped_layer(StepWork& work, std::optional<Recipe> recipe, GroupedRows grouped,
-                       std::int64_t in_features, std::int64_t out_features) {
-  const Method& method = method_of(recipe);
+void add_grouped_layer(StepWork& work, Mode mode, GroupedRows grouped, std::int64_t in_features,
+                       std::int64_t out_features) {
+  const Method method = mode.method();
   const double inputs = grouped.rows * static_cast<double>(in_features);
   add_sweeps(work.device, &DeviceTerms::copies, method.input, inputs);
-  add_stack(work.device, recipe, grouped, in_features, out_features);
+  add_stack(work.device, mode, grouped, in_features, out_features);
   add_sweeps(work.device, &DeviceTerms::copies, method.gradient,
              grouped.rows * static_cast<double>(out_features));
   work.host.layer += method.host.layer;
-  work.saved_bytes += inputs * (recipe ? 1 : 2);
+  work.saved_bytes += inputs * mode.saved_input_bytes();
 }
 
-/// The steps of a gated MLP, on a row for each choice.
-StepWork fused_experts_work(const ExpertsShape& shape, GroupedRows grouped, Recipe recipe) {
-  const Method& method = method_of(recipe);
+/// Fused experts do the steps of a gated MLP, on one row for each choice.
+StepWork fused_experts_work(const ExpertsShape& shape, GroupedRows grouped, Mode mode) {
+  const Method method = mode.method();
   const double inputs = grouped.rows * static_cast<double>(shape.features);
   const double hidden = grouped.rows * static_cast<double>(shape.hidden_features);
-  StepWork work{.device = {}, .host = method.host, .saved_bytes = inputs + hidden * 2 * 2};
+  StepWork work{.device = {},
+                .host = method.host,
+                .saved_bytes = inputs * mode.saved_input_bytes() + hidden * 2 * 2};
   work.host.projections *= 2;
   work.host.norm = 0;
   for (const Sweeps sweeps : {method.input, method.added_gradient, method.gradient}) {
     add_sweeps(work.device, &DeviceTerms::copies, sweeps, inputs);
   }
-  add_stack(work.device, recipe, grouped, shape.features, shape.hidden_features);
-  add_stack(work.device, recipe, grouped, shape.features, shape.hidden_features);
+  add_stack(work.device, mode, grouped, shape.features, shape.hidden_features);
+  add_stack(work.device, mode, grouped, shape.features, shape.hidden_features);
   add_sweeps(work.device, &DeviceTerms::gate, method.gate, hidden);
-  add_stack(work.device, recipe, grouped, shape.hidden_features, shape.features);
+  add_stack(work.device, mode, grouped, shape.hidden_features, shape.features);
   return work;
 }
 
 int projections_of(const ExpertsShape& shape) { return shape.form == ExpertsForm::ungated ? 1 : 2; }
 
-/// Gate and up are one layer, and PyTorch computes the activation.
-StepWork composed_experts_work(const ExpertsShape& shape, GroupedRows grouped,
-                               std::optional<Recipe> recipe) {
+/// In composed experts, gate and up are one layer, and PyTorch computes the activation.
+StepWork composed_experts_work(const ExpertsShape& shape, GroupedRows grouped, Mode mode) {
   const bool gated = shape.form != ExpertsForm::ungated;
   const double hidden = grouped.rows * static_cast<double>(shape.hidden_features);
   StepWork work;
-  add_grouped_layer(work, recipe, grouped, shape.features,
+  add_grouped_layer(work, mode, grouped, shape.features,
                     projections_of(shape) * shape.hidden_features);
-  add_sweeps(work.device, &DeviceTerms::gate, gated ? kBf16.gate : kPlainActivation, hidden);
-  add_grouped_layer(work, recipe, grouped, shape.hidden_features, shape.features);
+  add_sweeps(work.device, &DeviceTerms::gate, gated ? kBf16.gate : kBf16.activation, hidden);
+  add_grouped_layer(work, mode, grouped, shape.hidden_features, shape.features);
   work.host.gate = kBf16.host.gate;
-  // The activation's input, the gate's two factors, and down's output for the routing weights.
+  // Saved: the activation's input, the gate's two factors, down's output for the routing weights.
   work.saved_bytes +=
       2 * (hidden * (gated ? 3 : 1) + grouped.rows * static_cast<double>(shape.features));
   return work;
 }
 
-double saved_bytes_per_input(const Projections& shape, bool in_fp8) {
-  const double itself = shape.input_is_kept ? 0 : 2;
-  if (in_fp8) return 1 + (shape.normalized ? itself : 0);
-  // The norm saves its input in float32, and its result before and after the weight.
-  return shape.normalized ? 4 + 2 + 2 : itself;
+double saved_bytes_per_input(const Projections& shape, Mode mode) {
+  // PyTorch's norm saves its input in float32, and for the weights its result before and after its
+  // own.
+  if (shape.normalized && !mode.in_fp8()) return mode.is_trained() ? 4 + 2 + 2 : 4;
+  if (shape.input_is_kept) return 0;
+  return shape.normalized ? 2 : mode.saved_input_bytes();
 }
 
-/// All but the casts of the incoming gradients.
-StepWork projecting_work(const Projections& shape, std::optional<Recipe> recipe) {
-  const Method& method = method_of(recipe);
+/// The work of projections, except the casts of their incoming gradients.
+StepWork projecting_work(const Projections& shape, Mode mode) {
+  const Method method = mode.method();
   const double inputs = elements(shape.tokens, shape.in_features);
+  const bool recasts = shape.normalized || shape.input_is_kept;
   StepWork work;
-  work.saved_bytes = inputs * saved_bytes_per_input(shape, recipe.has_value());
+  work.saved_bytes = inputs * saved_bytes_per_input(shape, mode);
   work.host.layer = method.host.layer;
-  add_sweeps(work.device, &DeviceTerms::copies, method.input, inputs);
+  add_sweeps(work.device, &DeviceTerms::copies, recasts ? method.recast_input : method.input,
+             inputs);
   for (const std::int64_t out_features : shape.out_features) {
-    add_weight(work.device, recipe, shape.tokens, shape.in_features, out_features);
+    add_weight(work.device, mode, shape.tokens, shape.in_features, out_features);
   }
   for (std::size_t further = 1; further < shape.out_features.size(); ++further) {
     add_sweeps(work.device, &DeviceTerms::copies, method.added_gradient, inputs);
@@ -245,34 +286,37 @@ StepWork projecting_work(const Projections& shape, std::optional<Recipe> recipe)
 }  // namespace
 
 StepWork step_work(const Projections& shape, std::optional<Recipe> recipe) {
-  StepWork work = projecting_work(shape, recipe);
+  const Mode mode{recipe, shape.weights};
+  StepWork work = projecting_work(shape, mode);
   for (const std::int64_t out_features : shape.out_features) {
-    add_sweeps(work.device, &DeviceTerms::copies, method_of(recipe).gradient,
+    add_sweeps(work.device, &DeviceTerms::copies, mode.method().gradient,
                elements(shape.tokens, out_features));
   }
   return work;
 }
 
 StepWork step_work(const GatedMlpShape& shape, std::optional<Recipe> recipe) {
-  const auto [tokens, features, hidden_features, normalized] = shape;
-  const Method& method = method_of(recipe);
-  StepWork work =
-      projecting_work({tokens, features, {hidden_features, hidden_features}, normalized}, recipe);
+  const auto [tokens, features, hidden_features, normalized, is_gated, weights] = shape;
+  const Mode mode{recipe, weights};
+  const Method method = mode.method();
+  const std::vector<std::int64_t> widths(is_gated ? 2 : 1, hidden_features);
+  StepWork work = projecting_work({tokens, features, widths, normalized}, mode);
   const double hidden = elements(tokens, hidden_features);
-  add_sweeps(work.device, &DeviceTerms::gate, method.gate, hidden);
-  add_weight(work.device, recipe, tokens, hidden_features, features);
+  add_sweeps(work.device, &DeviceTerms::gate, is_gated ? method.gate : method.activation, hidden);
+  add_weight(work.device, mode, tokens, hidden_features, features);
   add_sweeps(work.device, &DeviceTerms::copies, method.gradient, elements(tokens, features));
   work.host.projections += method.host.projections;
   work.host.gate = method.host.gate;
-  // Gate and up. PyTorch also saves the activation and the product.
-  work.saved_bytes += hidden * 2 * (recipe ? 2 : 4);
+  // The outputs of gate and up are saved. PyTorch also saves a gate's activation, and down's input.
+  work.saved_bytes += hidden * 2 * static_cast<double>(widths.size());
+  if (!recipe) work.saved_bytes += hidden * ((is_gated ? 2 : 0) + mode.saved_input_bytes());
   return work;
 }
 
 StepWork step_work(const GroupedLayerShape& shape, std::optional<Recipe> recipe) {
   StepWork work;
   const GroupedRows grouped{static_cast<double>(shape.rows), static_cast<double>(shape.groups)};
-  add_grouped_layer(work, recipe, grouped, shape.in_features, shape.out_features);
+  add_grouped_layer(work, {recipe, shape.weights}, grouped, shape.in_features, shape.out_features);
   return work;
 }
 
@@ -280,8 +324,9 @@ StepWork step_work(const ExpertsShape& shape, std::optional<Recipe> recipe) {
   const GroupedRows grouped{elements(shape.tokens, shape.experts_per_token),
                             static_cast<double>(shape.experts)};
   const bool fused = recipe && shape.form == ExpertsForm::fused;
-  StepWork work = fused ? fused_experts_work(shape, grouped, *recipe)
-                        : composed_experts_work(shape, grouped, recipe);
+  const Mode mode{recipe, shape.weights};
+  StepWork work = fused ? fused_experts_work(shape, grouped, mode)
+                        : composed_experts_work(shape, grouped, mode);
   const RoutingWork& in_fp8 = fused ? kFusedRouting : kComposedRouting;
   const RoutingWork& routing = recipe ? in_fp8 : kBf16Routing;
   add_sweeps(work.device, &DeviceTerms::routing, routing.rows,

@@ -9,21 +9,30 @@
 
 namespace octavo {
 
+enum class Weights : std::uint8_t {
+  trained,
+  fixed,   ///< floats without a gradient, as under LoRA
+  frozen,  ///< without a gradient, and in FP8 they come as codes
+};
+
 /// One input and the linear layers that read it. A plain layer is one projection with no norm.
 struct Projections {
   std::int64_t tokens = 0;
   std::int64_t in_features = 0;
   std::vector<std::int64_t> out_features;
-  bool normalized = false;     ///< an RMSNorm comes first
+  bool normalized = false;     ///< a norm comes first
   bool input_is_kept = false;  ///< the operation before saves the input too
+  Weights weights = Weights::trained;
 };
 
-/// down(activation(gate(x)) * up(x)).
+/// down(activation(gate(x)) * up(x)), or if it isn't gated, down(activation(up(x))).
 struct GatedMlpShape {
   std::int64_t tokens = 0;
   std::int64_t features = 0;
   std::int64_t hidden_features = 0;
   bool normalized = false;
+  bool is_gated = true;
+  Weights weights = Weights::trained;
 };
 
 /// A linear layer for each group of the rows. The groups' sizes vary, as a router's do.
@@ -32,6 +41,7 @@ struct GroupedLayerShape {
   std::int64_t groups = 0;
   std::int64_t in_features = 0;
   std::int64_t out_features = 0;
+  Weights weights = Weights::trained;
 };
 
 enum class ExpertsForm : std::uint8_t {
@@ -48,6 +58,7 @@ struct ExpertsShape {
   std::int64_t features = 0;
   std::int64_t hidden_features = 0;
   ExpertsForm form = ExpertsForm::fused;
+  Weights weights = Weights::trained;
 };
 
 /// A value for each part of the GPU's time.
@@ -77,7 +88,7 @@ struct StepWork {
   double saved_bytes = 0;  ///< of 16-bit activations or their codes, without scales and padding
 };
 
-/// With no recipe, the work of PyTorch's and transformers' modules in bf16.
+/// Without a recipe, these give the work of PyTorch's and transformers' modules in bf16.
 StepWork step_work(const Projections& shape, std::optional<Recipe> recipe);
 StepWork step_work(const GatedMlpShape& shape, std::optional<Recipe> recipe);
 /// In bf16 these are `torch._grouped_mm`, and transformers' "grouped_mm" experts.

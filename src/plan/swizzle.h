@@ -1,29 +1,30 @@
-// Where TMA and the tensor cores keep a byte of a box in shared memory.
+// The 128-byte swizzle, in which TMA and the tensor cores lay out a box in shared memory.
 #pragma once
 
 namespace octavo {
 
 inline constexpr int kSwizzleRowBytes = 128;
-/// The pattern repeats after eight rows, and a box starts where it does.
+/// The pattern repeats every eight rows, and a box must start where the pattern does.
 inline constexpr int kSwizzleAlignment = 8 * kSwizzleRowBytes;
 
-/// Each row permutes its 16-byte pieces, so that a column of them meets every bank once.
+/// Each row permutes its 16-byte pieces, so that a column of pieces has no bank conflict.
 constexpr int swizzled_offset(int row, int byte) {
   return row * kSwizzleRowBytes + (byte ^ (row % 8 * 16));
 }
 
-// A warp's sums cover 16 rows. In each eight columns, a lane has two neighbours in two rows.
+// A warp's accumulators cover 16 rows. In each eight columns, a lane holds a pair of neighbouring
+// values in each of two rows.
 
-/// A lane's pair in its upper row, of the eight columns that start at `byte`.
+/// The offset of a lane's pair in its upper row, within the eight columns that start at `byte`.
 constexpr int pair_offset(int lane, int byte, int element_bytes) {
   return swizzled_offset(lane / 4, byte + lane % 4 * 2 * element_bytes);
 }
 
-/// From there to the pair in its lower row.
+/// The distance from a lane's upper pair to its lower one.
 inline constexpr int kLowerPairBytes = 8 * kSwizzleRowBytes;
 
-/// What a lane names to `stmatrix` or `ldmatrix`, so that the warp moves its 16-bit pairs of the
-/// sixteen columns that start at `byte`.
+/// The row offset that a lane gives `stmatrix` or `ldmatrix`, so that the warp moves its 16-bit
+/// pairs of the sixteen columns that start at `byte`.
 constexpr int matrix_row_offset(int lane, int byte) {
   return swizzled_offset(lane % 16, byte + lane / 16 * 16);
 }

@@ -1,4 +1,5 @@
-// The GEMM's schedules: which tile each ticket stands for.
+// The GEMM's tile schedules. They map a ticket, the linear work index that the tile scheduler
+// draws, to a tile.
 #pragma once
 
 #include <algorithm>
@@ -9,18 +10,18 @@
 
 namespace octavo {
 
-/// A block's share of a product.
+/// One block's unit of work: an output tile and its range along K.
 struct alignas(16) Tile {
   int steps = -1;      ///< along K
   int first_step = 0;  ///< only a tile that starts at 0 adds the bias
-  int column = 0;      ///< of the output, and so a row of b
+  int column = 0;      ///< in the output, and so a row of b
   int b_batch = 0;
   int a_batch = 0;
   int a_row = 0;
-  int out_batch = 0;  ///< in `TileOrder::destination`, as is the row
+  int out_batch = 0;  ///< this and `out_row` index `TileOrder::destination`
   int out_row = 0;
 
-  /// For `b_batch`: the tile is zero, whatever the scales and the bias are.
+  /// A value of `b_batch` that makes the tile zero, whatever the scales and the bias are.
   static constexpr int kBlank = -1;
 
   constexpr bool exists() const { return steps >= 0; }
@@ -29,7 +30,7 @@ struct alignas(16) Tile {
 /// A ticket stands for one tile for each block of a cluster. Tickets go through the output matrix
 /// by matrix, or group by group. In each they run across a band of columns and then down it, so the
 /// tiles in flight form a patch whose operands share the L2 cache. Every other band runs upwards,
-/// and so starts on the rows that the last one left there.
+/// and so starts on the rows that the previous band left in the cache.
 class TileOrder {
  public:
   TileOrder() = default;
@@ -50,10 +51,10 @@ class TileOrder {
         split_steps_(ceil_div(steps_, job.plan.splits)),
         has_one_b_(job.b.shape.batches == 1) {}
 
-  /// Ragged rows need fewer. The tickets that they leave have no tile, and come last.
+  /// The number of tickets. Ragged rows need fewer: the spare ones come last, and have no tile.
   constexpr std::uint32_t tickets() const { return tickets_; }
 
-  /// The first block's tile, which doesn't exist if the tickets are used up.
+  /// The tile of a cluster's first block. It doesn't exist once the tickets are used up.
   constexpr Tile tile(std::uint32_t ticket) const {
     if (ticket >= tickets_) return {};
     if (has_ragged_rows(ragged_)) return tile_of_ragged_rows(ticket);
@@ -76,14 +77,14 @@ class TileOrder {
     return tile;
   }
 
-  /// The second block's. With an odd number of tile rows, the last lies below the output.
+  /// The tile of a cluster's second block. After an odd last tile row, it lies below the output.
   static constexpr Tile below(Tile tile) {
     tile.a_row += kGemmTileRows;
     tile.out_row += kGemmTileRows;
     return tile;
   }
 
-  /// The stack into which whole tiles are stored, clipped only at its edges.
+  /// The view that tiles are stored into. Stores are clipped only at its edges.
   ///
   /// A group's last tile must not spill into the next group. So for ragged rows, matrix e of the
   /// stack is the 128 rows of the output that end at row e, and a tile of n rows starts n above its
@@ -105,7 +106,7 @@ class TileOrder {
     int column;
   };
 
-  /// In a matrix that is `height` tickets high.
+  /// Where a ticket falls in a matrix that is `height` tickets high.
   constexpr Place place(std::uint32_t ticket, std::uint32_t height) const {
     const std::uint32_t band = ticket / (height * band_tiles_);
     const std::uint32_t in_band = ticket % (height * band_tiles_);

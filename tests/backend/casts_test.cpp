@@ -45,7 +45,7 @@ class Casts : public OnEachDevice {
   /// The job of the rowwise recipe's backward pass.
   Verdict cast_gradient_and_compare(const GradientCase& c) {
     constexpr DType kFp8 = DType::e4m3;
-    constexpr ScaleRule kRule = ScaleRule::for_gradients(kFp8);
+    constexpr ScaleRule kRule = ScaleRule::for_layers(kFp8);
     Array drawn = random_.activations(c.dtype, c.shape);
     if (c.spoiled) random_.spoil(drawn);
     const Tensor x(device(), drawn, c.layout);
@@ -128,7 +128,7 @@ TEST_P(Casts, ResolveTinyProductsAndConfineNan) {
 TEST_P(Casts, MakeBothLayoutsFromOneAmax) {
   constexpr DType kFp8 = DType::e5m2;
   constexpr Granularity kTensor = Granularity::tensor;
-  constexpr ScaleRule kRule = ScaleRule::for_gradients(kFp8);
+  constexpr ScaleRule kRule = ScaleRule::for_layers(kFp8);
   for (const Shape shape : kShapes) {
     const Array values = random_.activations(random_.pick(kFloatTypes), shape);
     const Verdict verdict = in_case(join("x ", values.dtype, ' ', shape), [&] {

@@ -40,20 +40,23 @@ struct Case {
   DType dtype;
   Activation activation;
   bool spoiled = false;
+  bool has_up = true;
 };
 
 class FusedTiles : public OnEachDevice {
  protected:
   Verdict differentiates(const Case& c, const Wanted& wanted) {
-    return in_case(join("cast_gated_gradient, ", c.activation, ", of ", c.dtype, ' ', c.shape,
-                        c.spoiled ? ", with NaN" : "", "; for ", wanted.name),
-                   [&] { return run_and_compare(c, wanted); });
+    return in_case(
+        join("cast_gated_gradient, ", c.has_up ? "" : "plain ", c.activation, ", of ", c.dtype, ' ',
+             c.shape, c.spoiled ? ", with NaN" : "", "; for ", wanted.name),
+        [&] { return run_and_compare(c, wanted); });
   }
 
  private:
   Verdict run_and_compare(const Case& c, const Wanted& wanted) {
     Array gates = random_.gates(c.dtype, c.shape);
-    Array ups = random_.activations(c.dtype, c.shape);
+    Array ups = c.has_up ? random_.activations(c.dtype, c.shape)
+                         : Array::generate(c.dtype, c.shape, [](Index) { return 1.0F; });
     Array gradients = random_.uniform(c.dtype, c.shape, -2, 2);
     if (c.spoiled) {
       for (Array* array : {&gates, &ups, &gradients}) random_.spoil(*array);
@@ -66,17 +69,18 @@ class FusedTiles : public OnEachDevice {
     const Tensor gate(device(), gates, kAligned);
     const Tensor up(device(), ups, kPacked);
     const Tensor gradient(device(), gradients, kAligned);
-    const bool gated = is_gated(c.activation);
+    const bool gated = c.has_up;
     GatedGradientJob job{
         {gate.view(), gated ? up.view() : View{}, c.activation}, gradient.view(), {}, {}, {}, {}};
     const std::array results{&job.gate_gradient, &job.up_gradient, &job.product};
 
     const std::array exact =
-        gated ? std::array{reference::gate_gradient(c.activation, gates, ups, gradients),
-                           reference::activated_times(c.activation, gates, gradients),
-                           reference::activated_times(c.activation, gates, ups)}
-              : std::array{reference::squared_relu_gradient(gates, gradients), Estimate({}),
-                           reference::squared_relu(gates)};
+        gated || c.activation != Activation::relu2
+            ? std::array{reference::gate_gradient(c.activation, gates, ups, gradients),
+                         reference::activated_times(c.activation, gates, gradients),
+                         reference::activated_times(c.activation, gates, ups)}
+            : std::array{reference::squared_relu_gradient(gates, gradients), Estimate({}),
+                         reference::squared_relu(gates)};
     const std::vector<std::size_t> present =
         gated ? std::vector<std::size_t>{0, 1, 2} : std::vector<std::size_t>{0, 2};
     std::vector<Tensor> values;
@@ -124,7 +128,7 @@ TEST_P(FusedTiles, EveryDtypeAndActivation) {
 }
 
 TEST_P(FusedTiles, ManyTiles) {
-  for (const Shape shape : {Shape{1, 385, 520}, Shape{1, 2, kMostGatedColumns}}) {
+  for (const Shape shape : {Shape{1, 385, 520}, Shape{1, 2, kMaxGatedColumns}}) {
     ASSERT_TRUE(differentiates({shape, DType::bfloat16, Activation::silu}, kRecipes[0]));
   }
 }
@@ -147,9 +151,19 @@ TEST_P(FusedTiles, ConfineNanAndInfinityToTheirGroups) {
 TEST_P(FusedTiles, SmallSquaredRelus) {
   for (const DType dtype : kFloatTypes) {
     for (const Wanted& recipe : kRecipes) {
-      ASSERT_TRUE(differentiates({{1, 131, 136}, dtype, Activation::relu2}, recipe));
+      ASSERT_TRUE(differentiates({{1, 131, 136}, dtype, Activation::relu2, false, false}, recipe));
     }
-    ASSERT_TRUE(differentiates({{1, 131, 136}, dtype, Activation::relu2, true}, kRecipes[0]));
+    ASSERT_TRUE(
+        differentiates({{1, 131, 136}, dtype, Activation::relu2, true, false}, kRecipes[0]));
+  }
+}
+
+TEST_P(FusedTiles, SmallTilesOfEveryActivationWithAndWithoutUp) {
+  for (const Activation activation : kMlpActivations) {
+    for (const bool has_up : {false, true}) {
+      const Case c{{1, 131, 136}, random_.pick(kFloatTypes), activation, false, has_up};
+      ASSERT_TRUE(differentiates(c, random_.pick(kRecipes)));
+    }
   }
 }
 

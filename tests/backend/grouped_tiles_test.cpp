@@ -188,8 +188,8 @@ TEST_P(GroupedTiles, SmallSums) {
 }
 
 TEST_P(GroupedTiles, MostGroups) {
-  std::vector<int> sizes(kMostGroups);
-  for (int index = kMostGroups - 1; index >= 0; index -= 97) sizes[index] = random_.between(1, 140);
+  std::vector<int> sizes(kMaxGroups);
+  for (int index = kMaxGroups - 1; index >= 0; index -= 97) sizes[index] = random_.between(1, 140);
   const Grouping grouping(sizes, 3);
   EXPECT_TRUE(casts(grouping, {1}));
   EXPECT_TRUE(copies(grouping, 1, kAligned, kAlignedColumns));

@@ -11,7 +11,7 @@ namespace {
 
 class LongStrips : public OnEachDevice {};
 
-TEST_P(LongStrips, AreCastRightThoughTheirBlocksCannotMeet) {
+TEST_P(LongStrips, AreCastRightThoughTheirBlocksCannotSynchronize) {
   constexpr ScaleRule kRule = ScaleRule::standard(DType::e4m3);
   constexpr std::int64_t kLength = 600 * kTileLength + 5;
   for (const Granularity granularity : {Granularity::row, Granularity::column}) {

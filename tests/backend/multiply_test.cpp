@@ -28,18 +28,14 @@ class Multiply : public ProductTest {
     }
     const ProductCase sizes[] = {
         {.out = {1, 130, tile + 8}, .k = kLongK},
-        {.out = {1, 520, 2 * tile + 20}, .k = 136, .most_clusters = 2},
-        {.out = {3, 129, tile + 1}, .k = 33, .most_clusters = 3},
-        {.out = {5, 9, 23}, .k = 5 * 128, .shares_b = true, .most_clusters = 2},
+        {.out = {1, 520, 2 * tile + 20}, .k = 136, .max_clusters = 2},
+        {.out = {3, 129, tile + 1}, .k = 33, .max_clusters = 3},
+        {.out = {5, 9, 23}, .k = 5 * 128, .shares_b = true, .max_clusters = 2},
         {.out = {1, 1, 1}, .k = 1},
-        {.out = {3, 37, tile + 9}, .k = 0, .most_clusters = 2},
+        {.out = {3, 37, tile + 9}, .k = 0, .max_clusters = 2},
         {.out = {1, 130, tile + 3}, .k = kLongK, .splits = 2},
-        {.out = {1, 17, 40},
-         .k = 5 * 128 - 1,
-         .most_clusters = 2,
-         .splits = 3,
-         .adds_to_out = true},
-        {.out = {2, 131, tile + 16}, .k = 130, .most_clusters = 2, .adds_to_out = true},
+        {.out = {1, 17, 40}, .k = 5 * 128 - 1, .max_clusters = 2, .splits = 3, .adds_to_out = true},
+        {.out = {2, 131, tile + 16}, .k = 130, .max_clusters = 2, .adds_to_out = true},
         {.out = {1, 33, tile + 1}, .k = 16, .adds_to_out = true},
     };
     for (int size = 0; size < std::ssize(sizes); ++size) {
@@ -57,8 +53,8 @@ class Multiply : public ProductTest {
     ASSERT_TRUE(
         is_exact({.out = {1, cluster_rows(), tile}, .k = 32, .out_layout = kAlignedColumns}));
     const ProductCase sizes[] = {
-        {.out = {1, 264, tile + 5}, .k = 20, .most_clusters = 2},
-        {.out = {2, 136, 21}, .k = 130, .most_clusters = 2, .adds_to_out = true},
+        {.out = {1, 264, tile + 5}, .k = 20, .max_clusters = 2},
+        {.out = {2, 136, 21}, .k = 130, .max_clusters = 2, .adds_to_out = true},
         {.out = {1, 24, tile + 3}, .k = 300, .splits = 2},
         {.out = {1, 131, 9}, .k = 300, .splits = 3, .adds_to_out = true},
         {.out = {3, 19, tile + 8}, .k = 0},
@@ -116,7 +112,7 @@ TEST_P(MultiplySwapped, HasAFewTokensInItsColumns) {
     for (const int splits : {1, 3}) {
       ProductCase c{.out = {1, 264 + ++turn % 3 / 2, tokens},
                     .k = 300,
-                    .most_clusters = 2,
+                    .max_clusters = 2,
                     .splits = splits,
                     .out_dtype = kFloatTypes[turn % 3],
                     .out_layout = kPackedColumns,

@@ -303,7 +303,7 @@ TEST_P(RaggedMultiply, ManyTilesInEachGroup) {
 }
 
 TEST_P(RaggedMultiply, ManyGroups) {
-  std::vector<int> sizes(tile() == 128 ? kMostGroups : 200);
+  std::vector<int> sizes(tile() == 128 ? kMaxGroups : 200);
   for (int i = 0; i < 40; ++i) sizes[random_.bits() % sizes.size()] = random_.between(1, 140);
   sizes.back() = 2;
   ASSERT_TRUE(is_exact(vary_all({Grouping(sizes, 3), 1, 1})));

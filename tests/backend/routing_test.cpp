@@ -56,18 +56,18 @@ TEST_P(LayOutGroups, SmallTables) {
 }
 
 TEST_P(LayOutGroups, SmallTablesOfClampedOffsets) {
-  constexpr int kMost = std::numeric_limits<int>::max();
+  constexpr int kMax = std::numeric_limits<int>::max();
   for (const IndexLayout layout : kIndexLayouts) {
     EXPECT_TRUE(lays_out({200, 50, 210, 0}, layout, Grouping({200, 0, 10, 0}, 90)));
-    EXPECT_TRUE(lays_out({-5, 130, -kMost - 1, 131}, layout, Grouping({0, 130, 0, 1}, 9)));
-    EXPECT_TRUE(lays_out({10, 301, 20, kMost}, layout, Grouping({10, 290, 0, 0})));
+    EXPECT_TRUE(lays_out({-5, 130, -kMax - 1, 131}, layout, Grouping({0, 130, 0, 1}, 9)));
+    EXPECT_TRUE(lays_out({10, 301, 20, kMax}, layout, Grouping({10, 290, 0, 0})));
     EXPECT_TRUE(lays_out({7, -7}, layout, Grouping({0, 0})));
   }
   EXPECT_TRUE(lays_out({2 - kPastInt32, 3, kPastInt32}, kWide, Grouping({0, 3, 137})));
 }
 
 TEST_P(LayOutGroups, ManyGroups) {
-  for (const int count : {31, 33, 257, 1024, 1025, kMostGroups - 1, kMostGroups}) {
+  for (const int count : {31, 33, 257, 1024, 1025, kMaxGroups - 1, kMaxGroups}) {
     // A fallen offset yields to the largest before it, which another thread may hold.
     Integers offsets(count);
     std::vector<int> sizes(count);
@@ -180,7 +180,7 @@ TEST_P(Route, SmallBatches) {
       {.tokens = 300, .per_token = 1, .experts = 1},
       {.tokens = 201, .per_token = 6, .experts = 64},
       {.tokens = 90, .per_token = 2, .experts = 3, .absent_percent = 100},
-      {.tokens = 77, .per_token = 8, .experts = kMostGroups},
+      {.tokens = 77, .per_token = 8, .experts = kMaxGroups},
       {.tokens = 0, .per_token = 2, .experts = 8},
       {.tokens = 5, .per_token = 0, .experts = 300}};
   for (const RoutingCase& c : kCases) ASSERT_TRUE(routes(c));
@@ -193,7 +193,7 @@ TEST_P(Route, SmallBatchesInAnyNumberOfShares) {
 }
 
 TEST_P(Route, AnyNumberOfExperts) {
-  for (const int experts : {1, 2, 31, 32, 33, 128, 255, 256, 1023, 1024, 4095, kMostGroups}) {
+  for (const int experts : {1, 2, 31, 32, 33, 128, 255, 256, 1023, 1024, 4095, kMaxGroups}) {
     ASSERT_TRUE(routes({.tokens = 1201, .per_token = 4, .experts = experts}));
   }
 }
@@ -204,7 +204,7 @@ TEST_P(Route, ManyChoices) {
   // One share then counts more than 16 bits hold.
   EXPECT_TRUE(routes({.tokens = 110001,
                       .per_token = 1,
-                      .experts = kMostGroups,
+                      .experts = kMaxGroups,
                       .shares = 1,
                       .first_expert_percent = 70}));
 }

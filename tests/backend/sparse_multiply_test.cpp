@@ -20,14 +20,14 @@ class SparseMultiply : public ProductTest {
     const ProductCase sizes[] = {
         {.out = {1, 129, tile + 8}, .k = 1300},
         {.out = {1, 17, tile + 3}, .k = kLongK},
-        {.out = {1, 257, 2 * tile + 20}, .k = 130, .most_clusters = 2},
-        {.out = {3, 129, 24}, .k = 259, .most_clusters = 2},
-        {.out = {5, 17, 23}, .k = 256, .shares_b = true, .most_clusters = 2},
+        {.out = {1, 257, 2 * tile + 20}, .k = 130, .max_clusters = 2},
+        {.out = {3, 129, 24}, .k = 259, .max_clusters = 2},
+        {.out = {5, 17, 23}, .k = 256, .shares_b = true, .max_clusters = 2},
         {.out = {1, 1, 1}, .k = 1},
         {.out = {1, 1, tile + 1}, .k = 386},
         {.out = {2, 17, 40}, .k = 0},
         {.out = {1, 136, 40}, .k = 1300, .splits = 2},
-        {.out = {1, 17, tile + 3}, .k = 1025, .most_clusters = 2, .splits = 3},
+        {.out = {1, 17, tile + 3}, .k = 1025, .max_clusters = 2, .splits = 3},
         {.out = {2, 24, 40}, .k = 130, .adds_to_out = true},
     };
     for (int size = 0; size < std::ssize(sizes); ++size) {
@@ -38,15 +38,15 @@ class SparseMultiply : public ProductTest {
   }
 
   /// Against float64, within a share of the sum of the terms' magnitudes.
-  Verdict is_accurate(Shape out, std::int64_t k, float least, double tolerance) {
+  Verdict is_accurate(Shape out, std::int64_t k, float low, double tolerance) {
     ProductCase c{.out = out, .k = k, .is_sparse = true, .row = Granularity::row};
-    const Array a = random_.uniform(DType::e4m3, {1, out.rows, k}, least, 448);
-    const Array b = random_.uniform(DType::e4m3, {1, out.columns, k}, least, 448);
+    const Array a = random_.uniform(DType::e4m3, {1, out.rows, k}, low, 448);
+    const Array b = random_.uniform(DType::e4m3, {1, out.columns, k}, low, 448);
     return multiplies(c, {a, b, draw_nibbles(a.shape, random_), tolerance});
   }
 
  private:
-  /// Each size is computed as it is, and as for a pruned weight: turned, with a bias for its rows.
+  /// Each size is computed as it is, and as for a pruned weight: transposed, with a row bias.
   ProductCase vary(ProductCase c, int size, int variant) {
     constexpr Layout kColumnLayouts[] = {kAlignedColumns, kOddColumns, kPackedColumns};
     const int turn = size + static_cast<int>(accumulation_) + cluster_rows() / kGemmTileRows;
@@ -54,8 +54,8 @@ class SparseMultiply : public ProductTest {
     c.b_dtype = kFp8Types[(turn + variant) % 2];
     c.out_dtype = kFloatTypes[(turn + variant) % 3];
     c.band_tiles = 1 + turn % 2;
-    const bool is_turned = (variant == 1) != (turn % 4 == 3);
-    c.out_layout = is_turned ? random_.pick(kColumnLayouts) : random_.pick(kRowMajorLayouts);
+    const bool is_transposed = (variant == 1) != (turn % 4 == 3);
+    c.out_layout = is_transposed ? random_.pick(kColumnLayouts) : random_.pick(kRowMajorLayouts);
     if (turn % 5 != 4) c.bias = random_.pick(kFloatTypes);
     c.is_row_bias = variant == 1;
     c.has_batches_of_bias = variant == 0 && turn % 2 == 0;
@@ -100,7 +100,7 @@ TEST_P(SparseMultiply, SmallPlainProducts) {
                             .is_sparse = true,
                             .b_dtype = b_dtype}));
     }
-    ASSERT_TRUE(is_exact({.out = {3, 17, 40}, .k = 1300, .is_sparse = true, .most_clusters = 2}));
+    ASSERT_TRUE(is_exact({.out = {3, 17, 40}, .k = 1300, .is_sparse = true, .max_clusters = 2}));
   }
 }
 

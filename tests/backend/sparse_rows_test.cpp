@@ -130,12 +130,12 @@ class SparseRows : public OnEachDevice {
     const Tensor amax(device(), Array(DType::float32, out.scales.view().shape), guarded(kPacked));
     if (source == ScaleSource::amax) {
       job.form.amax = ScaleMap::of(amax.view(), Granularity::row);
-      job.only_measures = true;
+      job.amax_only = true;
       run(job);
       Verdict verdict = after_measuring(amax) & is_unwritten("the codes", out.codes) &
                         is_unwritten("the scales", out.scales);
       if (!verdict) return verdict << "\n  after the pass that only measures";
-      job.only_measures = false;
+      job.amax_only = false;
     }
     return resets_counters(device(), [&](CounterReset reset) {
       job.reset = reset;
@@ -202,7 +202,7 @@ class SparseRows : public OnEachDevice {
     };
     const Array exact = exact_times(1);
 
-    const ScaleRule rule = draw_rule(ScaleRule::for_gradients(DType::e4m3));
+    const ScaleRule rule = draw_rule(ScaleRule::for_layers(DType::e4m3));
     const Tensor x(device(), gradient, guarded(kAligned));
     const auto input = SparseTensor::of(device(), activation, guarded(kAligned), kPacked);
     const QuantizedTensor out = draw_output(gradient.shape, source);
@@ -213,18 +213,18 @@ class SparseRows : public OnEachDevice {
               : reference::quantize(exact_times(factor), DType::e4m3, Granularity::row, rule)
                     .scales);
     };
-    const Reals least = scales_at(1 - kTolerance);
-    const Reals most = scales_at(1 + kTolerance);
+    const Reals low = scales_at(1 - kTolerance);
+    const Reals high = scales_at(1 + kTolerance);
     Verdict verdict = run_passes(
         x, out, rule, source,
         [&](const RowCastJob& rows) { backend()->cast_sparse_gradient({rows, input.matrix()}); },
         [&](const Tensor& amax) { return has_amax(amax, exact, kTolerance); });
     if (!verdict) return verdict;
 
-    Estimate scales(least.shape);
-    for_each_index(least.shape, [&](Index row) {
-      scales.values[row] = (least[row] + most[row]) / 2;
-      scales.bounds[row] = (most[row] - least[row]) / 2;
+    Estimate scales(low.shape);
+    for_each_index(low.shape, [&](Index row) {
+      scales.values[row] = (low[row] + high[row]) / 2;
+      scales.bounds[row] = (high[row] - low[row]) / 2;
     });
     const Array found = out.scales.read();
     Reals codes(exact.shape);

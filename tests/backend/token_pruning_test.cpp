@@ -35,9 +35,9 @@ struct Source {
 };
 
 Array transposed(const Array& x) {
-  Array turned(x.dtype, {1, x.shape.columns, x.shape.rows});
-  for_each_index(x.shape, [&](Index index) { turned[{0, index.column, index.row}] = x[index]; });
-  return turned;
+  Array result(x.dtype, {1, x.shape.columns, x.shape.rows});
+  for_each_index(x.shape, [&](Index index) { result[{0, index.column, index.row}] = x[index]; });
+  return result;
 }
 
 std::vector<std::int64_t> inverse_of(const std::vector<std::int64_t>& picked, std::int64_t count) {
@@ -93,7 +93,7 @@ class TokenPruning : public OnEachDevice {
 
   Verdict prunes(const Source& source) {
     return with_source("prune_tokens", source, [&](const FoldedSparse& input) {
-      constexpr ScaleRule kRule = ScaleRule::for_gradients(DType::e4m3).in_powers_of_two();
+      constexpr ScaleRule kRule = ScaleRule::for_layers(DType::e4m3).in_powers_of_two();
       const Array features = transposed(reference::in_token_order(source.values));
       std::vector<std::int64_t> densest = random_.permutation(features.shape.rows);
       densest.resize(ceil_div(features.shape.rows, 5));
@@ -120,9 +120,9 @@ class TokenPruning : public OnEachDevice {
     });
   }
 
-  Verdict picks(int features, int count, int least, int most) {
+  Verdict picks(int features, int count, int low, int high) {
     std::vector<std::int64_t> non_zeros(features);
-    for (std::int64_t& entry : non_zeros) entry = random_.between(least, most);
+    for (std::int64_t& entry : non_zeros) entry = random_.between(low, high);
     std::vector<std::int64_t> left = non_zeros;
     std::vector<std::int64_t> picked(count);
     for (std::int64_t& feature : picked) {
@@ -131,8 +131,7 @@ class TokenPruning : public OnEachDevice {
     }
     std::ranges::sort(picked);
     return in_case(
-        join("pick_densest: ", count, " of ", features, ", with ", least, " to ", most,
-             " non-zeros"),
+        join("pick_densest: ", count, " of ", features, ", with ", low, " to ", high, " non-zeros"),
         [&] {
           const IndexVector input(device(), non_zeros);
           const IntegerOutput feature_of_row(device(), count);
@@ -226,7 +225,7 @@ TEST_P(TokenPruning, SpreadsATokensNanToAllFeatures) {
 TEST_P(TokenPruning, SmallPicksOfTheDensest) {
   for (const int features : {1, 2, 33, 1025}) {
     for (const int count : {1, ceil_div(features, 20), features}) {
-      for (const int most : {0, 3, 16384}) ASSERT_TRUE(picks(features, count, 0, most));
+      for (const int high : {0, 3, 16384}) ASSERT_TRUE(picks(features, count, 0, high));
     }
   }
 }

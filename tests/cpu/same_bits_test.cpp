@@ -101,8 +101,8 @@ TEST_F(SameBits, FromTwoPassesOverBucketsAndBack) {
                    {.unused_columns = 5001}};
     job.form.source = ScaleSource::amax;
     job.form.amax = ScaleMap::of(amax.view(), Granularity::row);
-    for (const bool only_measures : {true, false}) {
-      job.only_measures = only_measures;
+    for (const bool amax_only : {true, false}) {
+      job.amax_only = amax_only;
       backend.cast_rows(job);
     }
     backend.dequantize({.codes = job.form.codes,

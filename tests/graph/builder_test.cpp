@@ -22,15 +22,15 @@ TEST(GraphBuilder, MakesEveryOperationSoundly) {
   const Value ratio = build.arithmetic(Arithmetic::divide, x, scale);
   const Value clamped = build.clamp(ratio, -448, std::numeric_limits<double>::infinity());
   const Value codes = build.cast(build.mark_infinities(clamped, x), e4m3);
-  const Value turned = build.transpose(codes);
+  const Value transposed = build.transpose(codes);
   const Value product =
       build.scaled_product({.activation = Activation::gelu, .has_out_scale = true},
-                           {codes, scale, turned, scale, scale}, e5m2);
+                           {codes, scale, transposed, scale, scale}, e5m2);
   const Value real = build.dequantize(codes, {build.broadcast(scale, {1, 2})}, {{0, 16}}, float16);
   const Value gated = build.activate(real, Activation::silu);
   const Value square = build.product(build.transpose(real), gated);
   build.set_origin(7);
-  const Value flat = build.slice(build.reshape(turned, {32 * tokens}), 0, tokens, 8, 2);
+  const Value flat = build.slice(build.reshape(transposed, {32 * tokens}), 0, tokens, 8, 2);
   build.outside("result", {build.product_amax(product), flat});
   build.outside("largest", {build.max(build.abs(square))});
 

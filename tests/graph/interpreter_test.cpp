@@ -9,8 +9,8 @@
 
 #include "graph/builder.h"
 #include "graph/invariants.h"
-#include "graph/meaning.h"
 #include "graph/readings.h"
+#include "graph/semantics.h"
 
 namespace octavo::graph {
 namespace {

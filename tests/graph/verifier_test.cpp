@@ -50,7 +50,7 @@ class Verifier : public testing::Test {
   const Type scalar = contiguous(float32, {});
   const Type codes_type = contiguous(e4m3, {16, 32});
   const Value wide = build.input("wide", matrix);
-  const Value turned = build.transpose(wide);
+  const Value transposed = build.transpose(wide);
   const Value codes = build.input("codes", codes_type);
   const Value columns = build.transpose(codes);
   const Value one = build.constant(1);
@@ -122,7 +122,7 @@ TEST_F(Verifier, RefusesBrokenArithmetic) {
       {"wider than FP8, but operand 0", Arithmetic{}, {codes, wide}, matrix},
       {"wider than FP8, but operand 1", Arithmetic{}, {wide, codes}, matrix},
       {"can't be FP8", Arithmetic{}, {wide, wide}, codes_type},
-      {"broadcasts with [16, 32]", Arithmetic{}, {wide, turned}, matrix},
+      {"broadcasts with [16, 32]", Arithmetic{}, {wide, transposed}, matrix},
       {"shape should be [16, 32]", Arithmetic{}, {one, wide}, scalar},
       {"wider than FP8", Clamp{}, {codes}, codes_type},
       {"change the dtype", Activate{}, {wide}, contiguous(bfloat16, {16, 32})},
@@ -136,7 +136,7 @@ TEST_F(Verifier, RefusesBrokenArithmetic) {
       {"multiplies matrices", Product{}, {one, one}, scalar},
       {"should have 32 rows", Product{}, {wide, wide}, matrix},
       {"stacked like a", Product{}, {stack, other_stack}, square},
-      {"shape should be [16, 16]", Product{}, {wide, turned}, matrix},
+      {"shape should be [16, 16]", Product{}, {wide, transposed}, matrix},
   });
 }
 
@@ -169,7 +169,7 @@ TEST_F(Verifier, RefusesWhatMatmulWould) {
   const ScaledProduct bare;
   const ScaledProduct biased{tensor, tensor, true, false, {}};
   const ScaledProduct summed{tensor, tensor, false, true, {}};
-  const ScaledProduct quantizing{tensor, tensor, false, false, {}, true};
+  const ScaledProduct quantization{tensor, tensor, false, false, {}, true};
   const auto scaled_by = [](Granularity a, Granularity b) {
     return ScaledProduct{a, b, false, false, {}};
   };
@@ -177,7 +177,7 @@ TEST_F(Verifier, RefusesWhatMatmulWould) {
   expect_refusals({
       {"operands should be 5", biased, plain, square},
       {"should have 32 rows", bare, {codes, one, codes, one}, matrix},
-      {"FP8 codes, but operand 2", bare, {codes, one, turned, one}, square},
+      {"FP8 codes, but operand 2", bare, {codes, one, transposed, one}, square},
       {"e5m2 by e5m2", bare, {rough, one, rough, one}, square},
       {"should be float32", bare, {codes, half, columns, one}, square},
       {"can't scale a", scaled_by(column, tensor), plain, square},
@@ -194,10 +194,10 @@ TEST_F(Verifier, RefusesWhatMatmulWould) {
       {"wider than FP8", summed, with(rough), square},
       {"lacks that activation", ScaledProduct{.activation = Activation::relu2}, plain, square},
       {"needs an out_scale", bare, plain, fp8_result},
-      {"no other takes one", quantizing, with(one), square},
+      {"no other takes one", quantization, with(one), square},
       {"only an FP8 result saturates",
        ScaledProduct{.activation = {}, .saturates_infinities = true}, plain, square},
-      {"the shape []", quantizing, with(row_vector), fp8_result},
+      {"the shape []", quantization, with(row_vector), fp8_result},
       {"wants a scaled product", ProductAmax{}, {wide}, scalar},
       {"should be float32", ProductAmax{}, {product}, contiguous(bfloat16, {})},
       {"shape should be []", ProductAmax{}, {product}, square},
@@ -213,7 +213,7 @@ TEST_F(Verifier, RefusesFalseStrides) {
           {"is f32[16, 16]{32, 2}", Slice{1, 0, 2}, {wide}, square},
           {"is f32[16, 16]{1, 0}", Broadcast{}, {column}, square},
           {"is f32[16, 32]{32, 1}", Reshape{}, {wide}, Type{float32, {16, 32}, {1, 16}}},
-          {"copy it first", Reshape{}, {turned}, matrix},
+          {"copy it first", Reshape{}, {transposed}, matrix},
           {"overlap", Copy{}, {wide}, Type{float32, {16, 32}, {16, 1}}},
           {"expects the strides of f32[16, 32]{32, 1}", Outside{"", {matrix}}, {column_major}, {}},
       },
@@ -226,7 +226,7 @@ TEST_F(Verifier, RefusesLayoutsThatTheKernelLacks) {
   const Value row_major = build.copy(columns);
   const Value narrow = build.slice(columns, 1, 0, 9);
   const ScaledProduct bare;
-  const ScaledProduct quantizing{.activation = {}, .has_out_scale = true};
+  const ScaledProduct quantization{.activation = {}, .has_out_scale = true};
   expect_refusals(
       {
           {"reads a as rows", bare, {column_major, one, columns, one}, square},
@@ -237,7 +237,7 @@ TEST_F(Verifier, RefusesLayoutsThatTheKernelLacks) {
            {codes, one, columns, one},
            with_last_axes_swapped(square)},
           {"as e4m3[16, 9]{16, 1}",
-           quantizing,
+           quantization,
            {codes, one, narrow, one, one},
            contiguous(e4m3, {16, 9})},
       },
@@ -245,7 +245,7 @@ TEST_F(Verifier, RefusesLayoutsThatTheKernelLacks) {
 }
 
 TEST_F(Verifier, RefusesDeadNodes) {
-  build.outside("result", {turned, columns, one});
+  build.outside("result", {transposed, columns, one});
   expect_refusals({{"nothing outside depends on it", Copy{}, {wide}, matrix}},
                   Invariant::no_dead_nodes);
 }

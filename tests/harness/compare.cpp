@@ -29,9 +29,9 @@ class Findings {
   /// `print_wanted(stream)` is called for the first few only.
   template <typename Print>
   void add(Index index, const Print& print_wanted) {
-    if (wrong_ == 0) least_ = most_ = index;
-    least_ = {least_.batch, std::min(least_.row, index.row), std::min(least_.column, index.column)};
-    most_ = {index.batch, std::max(most_.row, index.row), std::max(most_.column, index.column)};
+    if (wrong_ == 0) low_ = high_ = index;
+    low_ = {low_.batch, std::min(low_.row, index.row), std::min(low_.column, index.column)};
+    high_ = {index.batch, std::max(high_.row, index.row), std::max(high_.column, index.column)};
     if (got()[index] == poison_bits(view_.dtype)) ++poisoned_;
     if (++wrong_ > kShownElements) return;
     examples_ << "\n    [" << index.batch << ", " << index.row << ", " << index.column << "] is ";
@@ -48,8 +48,8 @@ class Findings {
          << view_.strides.batch << ", " << view_.strides.row << ", " << view_.strides.column << ')';
     if (wrong_ > 0) {
       text << "\n    " << wrong_ << " of " << view_.shape.elements() << " wrong (" << poisoned_
-           << " still poison), within batches " << least_.batch << '-' << most_.batch << ", rows "
-           << least_.row << '-' << most_.row << ", columns " << least_.column << '-' << most_.column
+           << " still poison), within batches " << low_.batch << '-' << high_.batch << ", rows "
+           << low_.row << '-' << high_.row << ", columns " << low_.column << '-' << high_.column
            << examples_.str();
     }
     if (!strays.empty()) {
@@ -64,8 +64,8 @@ class Findings {
   Tensor::Contents contents_;
   std::int64_t wrong_ = 0;
   std::int64_t poisoned_ = 0;
-  Index least_{};
-  Index most_{};
+  Index low_{};
+  Index high_{};
   std::ostringstream examples_;
 };
 

@@ -26,7 +26,7 @@ Grouping::Grouping(const std::vector<int>& sizes, int rest) {
     while (row_at_.size() % kTileLength != 0) row_at_.push_back(kPadding);
   }
   add_group(rest);
-  row_at_.resize(Groups::most_tiles(rows(), count()) * kTileLength, kUnused);
+  row_at_.resize(Groups::max_tiles(rows(), count()) * kTileLength, kUnused);
 }
 
 std::vector<Grouping> Grouping::extremes() {

@@ -1,4 +1,4 @@
-// Groups of rows as the host knows them, worked out row by row and apart from the library.
+// Groups of rows as the host knows them, worked out row by row and without the library.
 #pragma once
 
 #include <cstdint>

@@ -31,7 +31,7 @@ std::string describe(const ProductCase& c, const GemmPlan& plan) {
               or_none(c.a_step), ", b_step ", or_none(c.b_step), ", row ", or_none(c.row),
               ", column ", or_none(c.column), "\n  bias ", or_none(c.bias),
               c.is_row_bias ? " for the rows" : "", c.has_batches_of_bias ? " for each batch" : "",
-              " in ", c.bias_layout, "; out in ", c.out_layout, c.finish);
+              " in ", c.bias_layout, "; out in ", c.out_layout, c.fusion);
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ Verdict ProductTest::multiplies(const ProductCase& c, const ProductCodes& codes)
   constexpr const char* kAccumulations[] = {"fast", "promoted", "scaled"};
   GemmPlan plan{tile_columns(), std::get<2>(GetParam()), c.band_tiles};
   plan.splits = c.splits;
-  plan.clusters = std::min(c.most_clusters, count_tickets(c, plan));
+  plan.clusters = std::min(c.max_clusters, count_tickets(c, plan));
   return in_case(join(kAccumulations[static_cast<int>(accumulation_)], ": ", describe(c, plan)),
                  [&] { return multiply_and_compare(c, codes, plan); });
 }
@@ -113,10 +113,10 @@ Verdict ProductTest::multiply_and_compare(const ProductCase& c, const ProductCod
     const Array zero(DType::float32, {1, 1, 1});
     job.tile_counter = static_cast<std::uint32_t*>(upload(zero, kPacked).data);
   }
-  const FinishCheck finish(device(), c.finish, c.out, random_);
-  job.finish = finish.finish();
+  const FusionCheck fusion(device(), c.fusion, c.out, random_);
+  job.fusion = fusion.fusion();
   backend()->multiply(job);
-  if (codes.tolerance == 0) return finish.verdict(out, wanted);
+  if (codes.tolerance == 0) return fusion.verdict(out, wanted);
   const Reals sizes = reference::product(reference::magnitudes(a), reference::magnitudes(b));
   return has_values("out", out, wanted, reference::times(sizes, codes.tolerance));
 }

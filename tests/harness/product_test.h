@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "harness/device_test.h"
-#include "harness/finish_check.h"
+#include "harness/fusion_check.h"
 #include "harness/sparse_reference.h"
 
 namespace octavo::test {
@@ -25,7 +25,7 @@ struct ProductCase {
   std::int64_t k = 0;
   bool is_sparse = false;
   bool shares_b = false;
-  int most_clusters = 1 << 20;  ///< with fewer than the tickets, they come from a counter
+  int max_clusters = 1 << 20;  ///< with fewer than the tickets, they come from a counter
   int band_tiles = 1;
   int splits = 1;
   bool adds_to_out = false;
@@ -42,7 +42,7 @@ struct ProductCase {
   MaybeScales row = {};
   MaybeScales column = {};
   Layout scale_layout = kPackedColumns;
-  FinishCase finish = {};
+  FusionCase fusion = {};
 };
 
 struct ProductCodes {

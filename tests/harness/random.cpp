@@ -26,20 +26,20 @@ Array Random::integers(DType dtype, Shape shape, int largest) {
                          [&](Index) { return static_cast<float>(between(-largest, largest)); });
 }
 
-Array Random::uniform(DType dtype, Shape shape, float least, float most) {
+Array Random::uniform(DType dtype, Shape shape, float low, float high) {
   return Array::generate(dtype, shape,
-                         [&](Index) { return least + (most - least) * std::abs(uniform()); });
+                         [&](Index) { return low + (high - low) * std::abs(uniform()); });
 }
 
-Array Random::powers_of_two(Shape shape, int least, int most) {
+Array Random::powers_of_two(Shape shape, int low, int high) {
   return Array::generate(DType::float32, shape,
-                         [&](Index) { return std::ldexp(1.0F, between(least, most)); });
+                         [&](Index) { return std::ldexp(1.0F, between(low, high)); });
 }
 
-Array Random::scales(Shape shape, int least, int most) {
+Array Random::scales(Shape shape, int low, int high) {
   return Array::generate(DType::float32, shape, [&](Index) {
     const float mantissa = 1 + std::abs(uniform());
-    return std::ldexp(mantissa, between(least, most));
+    return std::ldexp(mantissa, between(low, high));
   });
 }
 

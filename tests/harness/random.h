@@ -22,8 +22,8 @@ class Random {
   }
 
   /// Both ends included.
-  int between(int least, int most) {
-    return least + static_cast<int>(bits() % static_cast<std::uint32_t>(most - least + 1));
+  int between(int low, int high) {
+    return low + static_cast<int>(bits() % static_cast<std::uint32_t>(high - low + 1));
   }
 
   template <typename Choices>
@@ -40,11 +40,11 @@ class Random {
   /// Any bit pattern at all.
   Array patterns(DType dtype, Shape shape);
   Array integers(DType dtype, Shape shape, int largest);
-  Array uniform(DType dtype, Shape shape, float least, float most);
+  Array uniform(DType dtype, Shape shape, float low, float high);
   /// Float32, with exponents between the two.
-  Array powers_of_two(Shape shape, int least, int most);
+  Array powers_of_two(Shape shape, int low, int high);
   /// The same with random mantissas.
-  Array scales(Shape shape, int least, int most);
+  Array scales(Shape shape, int low, int high);
 
   /// Finite input for a quantizer. Magnitudes differ from row to row and from column to column,
   /// many groups have their amax at an edge, and some hold only zeros or tiny values.

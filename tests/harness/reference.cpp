@@ -22,6 +22,7 @@ float largest_of(DType dtype) {
 
 float multiplier_for(float amax, DType dtype, const ScaleRule& rule) {
   if (!std::isfinite(amax)) return kNan;
+  if (amax == 0) amax = rule.amax_of_zeros;
   const float exact =
       largest_of(dtype) / std::max(std::min(amax, rule.amax_limit), rule.amax_floor);
   return rule.power_of_two ? std::ldexp(1.0F, std::ilogb(exact)) : exact;

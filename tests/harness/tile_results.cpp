@@ -46,7 +46,7 @@ Verdict TileResults::verdict(std::string_view name) const {
 }
 
 void TileResults::add_local(Granularity tiles, std::optional<Granularity> fold_by, Random& random) {
-  constexpr ScaleRule kRule = ScaleRule::for_gradients(kFp8);
+  constexpr ScaleRule kRule = ScaleRule::for_layers(kFp8);
   ScaleMap fold_map;
   Array input = values_;
   if (fold_by) {

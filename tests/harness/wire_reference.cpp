@@ -54,9 +54,9 @@ struct Bucket {
   Index tag() const { return code(codes + 4); }
 };
 
-void encode_bucket(const Array& x, const Bucket& bucket, Format format, float least_amax,
+void encode_bucket(const Array& x, const Bucket& bucket, Format format, float min_amax,
                    Array& payload) {
-  float amax = least_amax;
+  float amax = min_amax;
   bool finite = true;
   for (std::int64_t i = 0; i < bucket.values; ++i) {
     const float value = x.value(bucket.value(i));

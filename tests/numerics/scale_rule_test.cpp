@@ -28,16 +28,16 @@ TEST(ScaleRule, InvertsTheRoundedMultiplier) {
 
 TEST(ScaleRule, GivesZerosATinyScale) {
   EXPECT_EQ(kE4M3(0).multiplier, 4.48e14F);
-  EXPECT_EQ(kE4M3(1e-13F).multiplier, 4.48e14F);
   EXPECT_EQ(kE5M2(0).multiplier, 5.7344e16F);
 }
 
-TEST(ScaleRule, ResolvesTinyGradients) {
+TEST(ScaleRule, ResolvesTinyValues) {
   for (const DType dtype : {DType::e4m3, DType::e5m2}) {
-    EXPECT_EQ(ScaleRule::for_gradients(dtype)(0).multiplier, 0x1p126F);
-    EXPECT_EQ(ScaleRule::for_gradients(dtype)(0x1p-149F).scale, 0x1p-126F);
+    EXPECT_EQ(ScaleRule::for_layers(dtype)(0).multiplier, 0x1p126F);
+    EXPECT_EQ(ScaleRule::for_layers(dtype)(0x1p-149F).scale, 0x1p-126F);
   }
-  EXPECT_EQ(ScaleRule::for_gradients(DType::e4m3)(0x7p-70F).multiplier, 0x1p76F);
+  EXPECT_EQ(ScaleRule::for_layers(DType::e4m3)(0x7p-70F).multiplier, 0x1p76F);
+  EXPECT_EQ(kE4M3(0x7p-70F).multiplier, 0x1p76F);
 }
 
 TEST(ScaleRule, RoundsTheMultiplierDownToAPowerOfTwo) {
@@ -56,8 +56,8 @@ TEST(ScaleRule, CapsAFiniteAmaxButKeepsTheFloor) {
   rule.amax_limit = 14;
   EXPECT_EQ(rule(7).multiplier, 64);
   EXPECT_EQ(rule(kLargestFloat).multiplier, 32);
-  rule.amax_limit = 1e-30F;
-  EXPECT_EQ(rule(7).multiplier, 4.48e14F);
+  rule.amax_limit = 1e-37F;
+  EXPECT_EQ(rule(7).multiplier, 0x1p126F);
 }
 
 TEST(ScaleRule, GivesNanForAnAmaxThatIsNotFinite) {

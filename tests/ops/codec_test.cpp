@@ -137,7 +137,7 @@ TEST_P(Codec, DecodesEveryCodeWithAnyMultiplier) {
 
 // The bindings rely on this to skip measuring.
 TEST_P(Codec, NeedsNoWorkspaceUpToThePromisedWidth) {
-  constexpr std::int64_t kColumns = kMostColumnsWithoutWorkspace;
+  constexpr std::int64_t kColumns = kMaxColumnsWithoutWorkspace;
   for (const std::int64_t rows : {1, 40}) {
     const Tensor x(device(), DType::float32, {1, rows, kColumns});
     const Tensor bytes(device(), wire::kByte, {1, rows, codec::encoded_width(kColumns)});

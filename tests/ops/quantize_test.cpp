@@ -58,9 +58,10 @@ class Quantize : public OnEachDevice {
       if (options.scale_is_given) out.scales = Tensor(device(), given_scales, c.scale_layout);
       run([&](const Context& context) { quantize(x.view(), out.view(), options, context); });
 
-      const ScaleRule rule{.amax_floor = 1e-12F,
+      const ScaleRule rule{.amax_floor = (c.fp8 == DType::e4m3 ? 448 : 57344) * 0x1p-126F,
                            .amax_limit = options.amax_limit,
-                           .power_of_two = options.power_of_two};
+                           .power_of_two = options.power_of_two,
+                           .amax_of_zeros = 1e-12F};
       return has_bits("the output", out,
                       options.scale_is_given
                           ? reference::quantize_with(x.read(), c.fp8, c.granularity, given_scales)

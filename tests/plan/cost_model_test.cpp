@@ -82,13 +82,34 @@ TEST_P(CostModel, WhatItTakesGainsOnASlowHostToo) {
   EXPECT_GT(taken, 100);
 }
 
-TEST_P(CostModel, AnInputThatIsKeptAnywayMakesTheCodesExtra) {
+TEST_P(CostModel, AnInputThatIsKeptAnywayLeavesNoCodes) {
   const Prediction alone = predict(Projections{10, 100, {7}, false, false}, GetParam());
   EXPECT_EQ(alone.bf16_saved_bytes, 2000);
   EXPECT_EQ(alone.fp8_saved_bytes, 1000);
   const Prediction kept = predict(Projections{10, 100, {7}, false, true}, GetParam());
   EXPECT_EQ(kept.bf16_saved_bytes, 0);
-  EXPECT_EQ(kept.fp8_saved_bytes, 1000);
+  EXPECT_EQ(kept.fp8_saved_bytes, 0);
+  EXPECT_EQ(predict(Projections{10, 100, {7}, true, false}, GetParam()).fp8_saved_bytes, 2000);
+}
+
+TEST_P(CostModel, FrozenWeightsHaveNoCastsNoGradientAndSaveNothing) {
+  const Projections trained{1, 4096, {4096}};
+  Projections frozen = trained;
+  frozen.weights = Weights::frozen;
+  const DeviceTerms all = step_work(trained, GetParam()).device;
+  const DeviceTerms fewer = step_work(frozen, GetParam()).device;
+  EXPECT_DOUBLE_EQ(3 * fewer.arithmetic, 2 * all.arithmetic);
+  EXPECT_LT(100 * fewer.copies, all.copies);
+  EXPECT_EQ(predict(frozen, GetParam()).fp8_saved_bytes, 0);
+  EXPECT_EQ(predict(frozen, GetParam()).bf16_saved_bytes, 0);
+}
+
+TEST_P(CostModel, APlainMlpHasTwoOfAGatedOnesThreeLayers) {
+  const GatedMlpShape plain{10, 100, 400, false, false};
+  EXPECT_DOUBLE_EQ(3 * step_work(plain, GetParam()).device.arithmetic,
+                   2 * step_work(GatedMlpShape{10, 100, 400}, GetParam()).device.arithmetic);
+  EXPECT_EQ(predict(plain, GetParam()).fp8_saved_bytes, 1000 + 2 * 4000);
+  EXPECT_EQ(predict(plain, GetParam()).bf16_saved_bytes, 2000 + 4 * 4000);
 }
 
 TEST_P(CostModel, ProjectionsShareTheCastOfTheirInput) {

@@ -43,11 +43,25 @@ TEST(GemmPlan, IsValidForAnyShapeAndGpu) {
   }
 }
 
-TEST(GemmPlan, GivesAFinishOnlyTheWidthsThatHaveAnInstance) {
+TEST(GemmPlan, GivesAFusedEpilogueOnlyTheWidthsThatHaveAnInstance) {
   for (const int rows : {1, 129, 1 << 14}) {
     for (const int columns : {1, 64, 192, 576, 14336}) {
-      const int width = plan_gemm({1, rows, columns}, 4096, kH100, {.finishes = true}).tile_columns;
+      const Shape out{1, rows, columns};
+      EXPECT_GE(plan_gemm(out, 4096, kH100, {.has_fusion = true}).tile_columns, 128);
+      const int width =
+          plan_gemm(out, 4096, kH100, {.has_fusion = true, .has_fp8_output = true}).tile_columns;
       EXPECT_TRUE(width == 128 || width == 256) << rows << " x " << columns << " gets " << width;
+    }
+  }
+}
+
+TEST(GemmPlan, GivesALayerTheSameTilesWithAResidual) {
+  for (const int tokens : {2048, 4096, 8192}) {
+    for (const int width : {768, 1024, 1152, 2560, 3072, 4096}) {
+      const Shape out{1, tokens, width};
+      EXPECT_EQ(plan_gemm(out, 4096, kH100, {.has_fusion = true}).tile_columns,
+                plan_gemm(out, 4096, kH100).tile_columns)
+          << tokens << " x " << width;
     }
   }
 }
@@ -93,9 +107,9 @@ TEST(GemmPlan, SwapsNothingThatNoInstanceTakes) {
   };
   EXPECT_FALSE(is_swapped(layer_of(65, 8192)));
   GemmJob job = layer_of(16, 8192);
-  job.finish.activation = Activation::relu;
+  job.fusion.activation = Activation::relu;
   EXPECT_FALSE(is_swapped(job));
-  job.finish = {};
+  job.fusion = {};
   job.a_step_scale = {.data = job.row_scale.data, .strides = {}, .column_shift = kTileShift};
   EXPECT_FALSE(is_swapped(job));
 }
@@ -110,7 +124,8 @@ TEST(GemmPlan, FillsTheGpuWithWideTilesForALargeProduct) {
 
 TEST(GemmPlan, WidensABandAsFarAsItsPartOfBStaysInTheCache) {
   const auto band_columns = [](std::int64_t columns, int k) {
-    const GemmPlan plan = plan_gemm({1, 16384, columns}, k, kH100, {.finishes = true});
+    const GemmPlan plan =
+        plan_gemm({1, 16384, columns}, k, kH100, {.has_fusion = true, .has_fp8_output = true});
     return plan.band_tiles * plan.tile_columns;
   };
   EXPECT_EQ(band_columns(16384, 2048), 8192);

@@ -106,7 +106,7 @@ class HostGroups {
       by_tile_.insert(by_tile_.end(), group.tiles(), group);
       rows_ += size;
     }
-    by_tile_.resize(Groups::most_tiles(rows_, std::ssize(sizes) - 1), by_index_.back());
+    by_tile_.resize(Groups::max_tiles(rows_, std::ssize(sizes) - 1), by_index_.back());
   }
 
   int rows() const { return rows_; }

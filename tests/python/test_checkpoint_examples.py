@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import octavo
+from checkpoints import WIDE
 from checks import assert_same_bits
 from decoders import decoder
 from samples import each
@@ -17,7 +18,7 @@ TEXT = (torch.arange(48)[:, None] * 7 + torch.arange(32)) % 50
 
 @each("granularity, format", [("row", "compressed-tensors"), ("block", "fp8")])
 def test_a_loaded_model_has_its_emulations_perplexity(tmp_path, granularity, format):
-    example, plain = importlib.import_module("checkpoint_accuracy"), decoder()
+    example, plain = importlib.import_module("checkpoint_accuracy"), decoder(**WIDE)
     plain.save_pretrained(tmp_path / "plain")
     octavo.save(plain, tmp_path / "fp8", format=format)
     result = example.compare(tmp_path / "plain", tmp_path / "fp8", granularity, TEXT)

@@ -71,5 +71,5 @@ def test_a_test_or_ci_runs_each_example(name):
     """By its path, or by importing it."""
     stem = re.escape(Path(name).stem)
     use = re.compile(rf'^import {stem}$|examples/{stem}\b|"{stem}\.py"', re.MULTILINE)
-    runners = [*ROOT.glob("tests/python/test_*.py"), *ROOT.glob(".ci/*")]
+    runners = [*ROOT.glob("tests/python/**/test_*.py"), *ROOT.glob(".ci/*")]
     assert any(use.search(runner.read_text()) for runner in runners if runner.is_file())

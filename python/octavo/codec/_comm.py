@@ -9,9 +9,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from octavo._checks import FLOAT_DTYPES, check_tensor
+from octavo._bridge.checks import FLOAT_DTYPES, check_tensor
 from octavo.codec import _rows
-from octavo.codec._payload import PAYLOAD_DTYPES, check_integer, row_bytes
+from octavo.codec._rows import PAYLOAD_DTYPES, check_integer, row_bytes
 
 _PADDING_SWITCH = "TORCHREC_ENABLE_FP8_ROWWISE_PADDING"
 

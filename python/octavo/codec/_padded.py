@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from octavo import _core, _host
-from octavo._checks import FLOAT_DTYPES, check_dtype
-from octavo._layout import as_rows
-from octavo._operator import operator
-from octavo.codec._payload import (
+from octavo import _core
+from octavo._bridge import host
+from octavo._bridge.checks import FLOAT_DTYPES, check_dtype
+from octavo._bridge.operator import operator
+from octavo._bridge.strides import as_rows
+from octavo._bridge.torch_internals import assert_at_run_time
+from octavo.codec._rows import (
     PAYLOAD_DTYPES,
     WORD_BYTES,
     as_aligned_rows,
@@ -26,7 +28,7 @@ def _empty_payload(x: Tensor, backward: bool, row_dim: int) -> Tensor:
 @operator("encode_padded(Tensor x, bool backward, int row_dim) -> Tensor", _empty_payload)
 def _encode_padded(x: Tensor, backward: bool, row_dim: int) -> Tensor:
     payload = _empty_payload(x, backward, row_dim)
-    _core.encode_padded(_host, as_rows(x), payload, backward, row_dim)
+    _core.encode_padded(host, as_rows(x), payload, backward, row_dim)
     return payload
 
 
@@ -46,7 +48,7 @@ def _decode_padded(
     payload: Tensor, backward: bool, row_dim: int, columns: int, dtype: torch.dtype
 ) -> Tensor:
     out = _zeros(payload, backward, row_dim, columns, dtype)
-    _core.decode_padded(_host, as_aligned_rows(payload), out, backward, row_dim)
+    _core.decode_padded(host, as_aligned_rows(payload), out, backward, row_dim)
     return out
 
 
@@ -56,25 +58,6 @@ def _check_row_dim(operation: str, row_dim: int) -> None:
         raise ValueError(
             f"octavo.{operation}: row_dim is {row_dim}, but must be a positive multiple of "
             f"{WORD_BYTES} below 2^31"
-        )
-
-
-def _count_buckets(payload: Tensor, row_dim: int) -> int:
-    width, bucket_bytes = payload.shape[-1], row_bytes(row_dim)
-    if width % bucket_bytes != 0:
-        raise ValueError(
-            f"octavo.codec.decode_padded: payload has rows of {width} bytes, but row_dim {row_dim} "
-            f"needs a multiple of {bucket_bytes}; pass the row_dim that it was encoded with"
-        )
-    return width // bucket_bytes
-
-
-def _check_columns(columns: int, codes: int) -> None:
-    check_integer("codec.decode_padded", "columns", columns)
-    if not 0 <= columns <= codes:
-        raise ValueError(
-            f"octavo.codec.decode_padded: columns is {columns}, but must be from 0 to {codes}, "
-            "the number of codes in a row of payload; None reads it from the tags"
         )
 
 
@@ -92,7 +75,7 @@ def _unused_codes(payload: Tensor, row_dim: int) -> int:
     tags = buckets[:, -WORD_BYTES:].flatten().clone().view(torch.int32)
     unused, largest = torch.stack((tags.clamp(0, row_dim).sum(), tags.max().long())).tolist()
     if torch.compiler.is_compiling():
-        torch._check(largest <= row_dim)
+        assert_at_run_time(largest <= row_dim)
     elif largest > row_dim:
         raise ValueError(
             f"octavo.codec.decode_padded: payload has a bucket with {largest} unused codes, but "
@@ -140,9 +123,20 @@ def decode_padded(
     check_rows("codec.decode_padded", "payload", payload, PAYLOAD_DTYPES)
     check_dtype("codec.decode_padded", "dtype", dtype, FLOAT_DTYPES)
     _check_row_dim("codec.decode_padded", row_dim)
-    codes = _count_buckets(payload, row_dim) * row_dim
+    width, bucket_bytes = payload.shape[-1], row_bytes(row_dim)
+    if width % bucket_bytes != 0:
+        raise ValueError(
+            f"octavo.codec.decode_padded: payload has rows of {width} bytes, but row_dim {row_dim} "
+            f"needs a multiple of {bucket_bytes}; pass the row_dim that it was encoded with"
+        )
+    codes = width // bucket_bytes * row_dim
     if columns is None:
         columns = codes - _unused_codes(payload, row_dim)
     else:
-        _check_columns(columns, codes)
+        check_integer("codec.decode_padded", "columns", columns)
+        if not 0 <= columns <= codes:
+            raise ValueError(
+                f"octavo.codec.decode_padded: columns is {columns}, but must be from 0 to {codes}, "
+                "the number of codes in a row of payload; None reads it from the tags"
+            )
     return _decode_padded(payload, bool(backward), row_dim, columns, dtype)

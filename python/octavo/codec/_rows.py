@@ -1,20 +1,46 @@
-"""The plain format: one multiplier for each row."""
+"""The plain format, with one multiplier for each row. The padded one has such rows as buckets."""
 
 import torch
 from torch import Tensor
 
-from octavo import _core, _host
-from octavo._checks import FLOAT_DTYPES, check_dtype
-from octavo._layout import as_rows
-from octavo._operator import operator
-from octavo.codec._payload import (
-    PAYLOAD_DTYPES,
-    TRAILER_BYTES,
-    WORD_BYTES,
-    as_aligned_rows,
-    check_rows,
-    row_bytes,
-)
+from octavo import _core
+from octavo._bridge import host
+from octavo._bridge.checks import FLOAT_DTYPES, check_dtype, check_tensor
+from octavo._bridge.operator import operator
+from octavo._bridge.strides import as_rows
+
+WORD_BYTES = 4
+# A float32 multiplier, then an int32 that is a tag in the padded format and zero in the plain one.
+TRAILER_BYTES = 2 * WORD_BYTES
+PAYLOAD_DTYPES = (torch.uint8,)
+
+
+def row_bytes(columns: int) -> int:
+    """The size of a row in the plain format, and of a bucket in the padded one."""
+    return (columns + WORD_BYTES - 1) // WORD_BYTES * WORD_BYTES + TRAILER_BYTES
+
+
+def check_rows(operation: str, name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...]) -> None:
+    check_tensor(operation, name, tensor, allowed)
+    if tensor.ndim == 0:
+        raise ValueError(
+            f"octavo.{operation}: {name} has no dimensions, but must be [..., columns]; "
+            "make it one row with .reshape(1)"
+        )
+
+
+def check_integer(operation: str, name: str, number: object) -> None:
+    if isinstance(number, bool) or not isinstance(number, int | torch.SymInt):
+        raise TypeError(f"octavo.{operation}: {name} is {number!r}, but must be an integer")
+
+
+def as_aligned_rows(payload: Tensor) -> Tensor:
+    """`payload` with dense rows that each start on a word. Copies only if they don't."""
+    rows = as_rows(payload)
+    *row_strides, column_stride = rows.stride()
+    if column_stride == 1 and all(n % WORD_BYTES == 0 for n in (rows.data_ptr(), *row_strides)):
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)
 
 
 def _empty_payload(x: Tensor, backward: bool) -> Tensor:
@@ -26,7 +52,7 @@ def _empty_payload(x: Tensor, backward: bool) -> Tensor:
 @operator("encode(Tensor x, bool backward) -> Tensor", _empty_payload)
 def _encode(x: Tensor, backward: bool) -> Tensor:
     payload = _empty_payload(x, backward)
-    _core.encode(_host, as_rows(x), payload, backward)
+    _core.encode(host, as_rows(x), payload, backward)
     return payload
 
 
@@ -38,7 +64,7 @@ def _empty_values(payload: Tensor, backward: bool, dtype: torch.dtype) -> Tensor
 @operator("decode(Tensor payload, bool backward, ScalarType dtype) -> Tensor", _empty_values)
 def _decode(payload: Tensor, backward: bool, dtype: torch.dtype) -> Tensor:
     out = _empty_values(payload, backward, dtype)
-    _core.decode(_host, as_aligned_rows(payload), out, backward)
+    _core.decode(host, as_aligned_rows(payload), out, backward)
     return out
 
 

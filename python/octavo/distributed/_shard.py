@@ -1,22 +1,27 @@
 """The tensor subclass through which FSDP2 lets a weight choose what it sends."""
 
+import functools
+import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from octavo._checks import LayerWeight
-from octavo._gathered import GatheredWeight
-from octavo.distributed import _packing
+from octavo._bridge import gathered
+from octavo._bridge.checks import NO_TORCH_FUNCTION, LayerWeight
+from octavo._bridge.gathered import GatheredWeight
+from octavo._bridge.strides import has_padded_rows
+from octavo._bridge.torch_internals import PIN_MEMORY, TO_COPY, tree_map_only
+from octavo._models.convert import dispatched
+from octavo._ops.quantize import quantize, quantize_rows_into
 
 _aten = torch.ops.aten
 # What sharding, moving and materializing a parameter take. All else, such as an optimizer's state,
 # comes out plain.
 _KEEP_THE_CLASS = frozenset(
     (
-        _aten._pin_memory,
-        _aten._to_copy,
+        PIN_MEMORY,
+        TO_COPY,
         _aten.alias,
         _aten.as_strided,
         _aten.clone,
@@ -29,6 +34,77 @@ _KEEP_THE_CLASS = frozenset(
         _aten.view,
     )
 )
+
+
+class _ShapeOfRows(tuple[int, ...]):
+    def __ne__(self, other: Any) -> bool:
+        return len(self) != len(other) or self[0] != other[0]
+
+
+class _PaddedShard(Tensor):
+    """So that all ranks send alike, FSDP wants uneven shards in the very shape of the longest.
+
+    That leaves no room for scales. This one's shape is compared by its count of rows alone.
+    """
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def size(self) -> _ShapeOfRows:  # type: ignore[override]
+        return _ShapeOfRows(self.shape)
+
+
+@functools.cache
+def _input_record() -> Any:
+    """Later releases of PyTorch take an input of any shape, as an `AllGatherInput`."""
+    try:
+        return importlib.import_module("torch.distributed.fsdp.experimental").AllGatherInput
+    except (ImportError, AttributeError):
+        return None
+
+
+def _check_layer(layer: torch.nn.Module) -> bool:
+    """Returns whether its weights are [experts, in_features, out_features]."""
+    recipe = getattr(layer, "recipe", None)
+    if recipe != gathered.RECIPE:
+        now = "is no longer converted" if recipe is None else f"now has the recipe {recipe!r}"
+        raise RuntimeError(
+            f"octavo.distributed: the weight of a {type(layer).__name__} is gathered in FP8 for "
+            f"{gathered.RECIPE!r}, but the layer {now}; convert it to {gathered.RECIPE!r} again, "
+            "or load its state_dict into a new model"
+        )
+    return dispatched.is_transposed(layer)
+
+
+def _pack(shard: Tensor, whole: torch.Size, ranks: int, is_transposed: bool) -> Any:
+    """The packed rows of `shard`, padded to the length of the longest rank's."""
+    if shard.ndim == len(whole) and shard.shape[1:] != whole[1:]:
+        raise ValueError(
+            f"octavo.distributed: a weight of {list(whole)} is sharded into {list(shard.shape)}, "
+            "but FP8 all-gather needs sharding by rows; have shard_placement_fn give Shard(0)"
+        )
+    length = len(shard)
+    longest = max(length, -(-whole[0] // ranks))
+    *rows, features = (whole[2], whole[1]) if is_transposed else whole[1:]
+    packed = shard.new_empty(
+        (longest, *rows, gathered.packed_length(features)), dtype=gathered.PACKED
+    )
+    if length > 0:
+        _quantize(shard.mT if is_transposed else shard, packed[:length])
+    if record := _input_record():
+        return record(packed, dim=0)
+    return packed if whole[0] % ranks == 0 else packed.as_subclass(_PaddedShard)
+
+
+def _quantize(rows: Tensor, packed: Tensor) -> None:
+    features = rows.shape[-1]
+    codes = gathered.codes_of(packed, features)
+    if has_padded_rows(codes):
+        scale = quantize_rows_into(rows, codes)
+    else:
+        cast = quantize(rows, power_of_two=True)
+        codes.copy_(cast.data)
+        scale = cast.scale
+    gathered.exponents_of(packed, features).copy_(scale)
 
 
 class ShardedWeight(LayerWeight):
@@ -95,8 +171,17 @@ class ShardedWeight(LayerWeight):
         stays_frozen = vars(self).pop("_stays_frozen", False)
         return super().requires_grad_(requires_grad and not stays_frozen)
 
+    @property
+    def _fsdp_flattened(self) -> bool:
+        """FSDP1 asks this of each parameter before it takes any."""
+        raise RuntimeError(
+            "octavo.distributed: FullyShardedDataParallel (FSDP1) was given a model with FP8 "
+            "all-gather, but only FSDP2 can gather in FP8; use fully_shard, or leave out "
+            "enable_fp8_all_gather"
+        )
+
     def data_ptr(self) -> int:
-        """Accelerate tells parameters apart by it, and a wrapper's own is always 0."""
+        """Accelerate identifies parameters by it, and a wrapper's own is always 0."""
         return self.plain.data_ptr()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -112,9 +197,9 @@ class ShardedWeight(LayerWeight):
         self, mesh: Any, shape: torch.Size, strides: Any, module: torch.nn.Module, policy: Any
     ) -> tuple[tuple[Any], Any]:
         """One tensor holds it all, because with a single rank FSDP drops any others."""
-        is_transposed = _packing.check_layer(module)
+        is_transposed = _check_layer(module)
         rows = self.plain.to(policy.param_dtype or self.dtype)
-        packed = _packing.pack(rows, shape, mesh.size(), is_transposed)
+        packed = _pack(rows, shape, mesh.size(), is_transposed)
         return (packed,), (shape, strides, is_transposed)
 
     def fsdp_post_all_gather(

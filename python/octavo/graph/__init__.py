@@ -3,8 +3,5 @@
 from octavo.graph._delayed_scaling import DelayedScaling
 from octavo.graph._fake_quantize import fake_quantize, fake_quantize_gradient
 from octavo.graph._function import rewrite
-from octavo.graph._registration import register_backend as _register_backend
 
 __all__ = ["DelayedScaling", "fake_quantize", "fake_quantize_gradient", "rewrite"]
-
-_register_backend()

@@ -7,19 +7,79 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from octavo import _core
-from octavo.graph._decomposing import EarlyDecompositions, decompose_held_back
+from octavo.graph import _compiler_internals as compiler
+from octavo.graph._compiler_internals import (
+    CustomGraphPass,
+    config,
+    decomposition_table,
+    enable_python_dispatcher,
+    get_hash_for_files,
+)
+from octavo.graph._emitter import fake_mode_of, inherit_meta
+from octavo.graph._inductor_hints import add_inductor_hints
 from octavo.graph._report import Report, complaint
 from octavo.graph._rewriter import rewrite_products
-from octavo.graph._steering import steer_casts
+
+aten = torch.ops.aten
+# Inductor would decompose these into pieces that the rewriter doesn't read.
+HELD_BACK = frozenset(
+    getattr(packet, overload)
+    for packet in (
+        *(aten.mm, aten.bmm, aten.addmm, aten.mv, aten.addmv, aten.dot),
+        *(aten.clamp, aten.hardtanh, aten.masked_fill, aten.gelu, aten.silu),
+    )
+    for overload in packet.overloads()
+)
 
 _NAME = 'torch.compile(backend="octavo")'
 # All that decides what a graph becomes.
 _SOURCES = (_core.__file__, *sorted(map(str, Path(__file__).parents[1].rglob("*.py"))))
+
+
+class EarlyDecompositions(dict[Any, Any]):
+    """Inductor's table without `HELD_BACK`. A cache pickles it, which its keys don't allow."""
+
+    def __init__(self) -> None:
+        super().__init__(item for item in decomposition_table().items() if item[0] not in HELD_BACK)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EarlyDecompositions, ()
+
+
+def _pieces(node: fx.Node, table: dict[Any, Any], fake_mode: Any) -> fx.Graph:
+    """A graph whose inputs are those of `node`."""
+    inputs = node.all_input_nodes
+    target: Any = node.target
+
+    def run(*values: Any) -> Any:
+        given = dict(zip(inputs, values, strict=True))
+        arguments, keywords = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        return target(*arguments, **keywords)
+
+    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+        graph: fx.Graph = make_fx(run, table)(*(each.meta["val"] for each in inputs)).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+def _decompose_held_back(graph: fx.Graph) -> None:
+    """Applies those of Inductor's decompositions that had to wait for the rewriter."""
+    table, fake_mode = decomposition_table(), fake_mode_of(graph)
+    for node in [node for node in graph.nodes if node.target in HELD_BACK and node.target in table]:
+        pieces = _pieces(node, table, fake_mode)
+        if any(piece.target is node.target for piece in pieces.nodes):  # the rule declined
+            continue
+        copies = dict(zip(pieces.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
+        inputs = set(copies)
+        with graph.inserting_before(node):
+            result: Any = graph.graph_copy(pieces, copies)
+        for piece in copies.keys() - inputs:
+            inherit_meta(copies[piece], node)
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
 
 
 class _RewriterPass(CustomGraphPass):
@@ -35,8 +95,8 @@ class _RewriterPass(CustomGraphPass):
                 raise ValueError(message)
             self._has_warned = True
             warnings.warn(message, stacklevel=1)
-        decompose_held_back(graph)
-        steer_casts(graph)
+        _decompose_held_back(graph)
+        add_inductor_hints(graph)
         if self._users_pass is not None:
             self._users_pass(graph)
 
@@ -69,8 +129,7 @@ class _Backend:
         strict = options.pop("strict", False)
         if not isinstance(strict, bool):
             raise TypeError(f"{_NAME}: the option strict is {strict!r}, but must be True or False")
-        # It checks the mode and the options as the default backend does.
-        settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+        settings = compiler.inductor_settings(mode, options)
         with config.patch(settings):
             if not config.use_joint_graph_passes:
                 raise ValueError(
@@ -79,7 +138,7 @@ class _Backend:
                 )
             rewriter = _RewriterPass(strict, config.joint_custom_pre_pass)
             table = EarlyDecompositions()
-        return compile_fx(
+        return compiler.compile_fx(
             module,
             example_inputs,
             config_patches={**settings, "joint_custom_pre_pass": rewriter},
@@ -89,9 +148,7 @@ class _Backend:
     def reset(self) -> None:
         """For `torch.compiler.reset`."""
         if torch.cuda.is_initialized():
-            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-            reset_cudagraph_trees()
+            compiler.reset_cuda_graphs()
 
 
 backend = _Backend()

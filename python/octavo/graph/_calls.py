@@ -3,6 +3,9 @@
 Gradient checkpointing repeats a call after the history has moved on, and tells it nothing. But
 autograd numbers its nodes as it makes them, and says which one is running. So each call that may be
 repeated is kept with the number of the last node before it.
+
+Reading and recording the history are operators, so that a compiled graph decides as it runs whether
+it is being recomputed. Neither touches the tensor that is scaled.
 """
 
 import weakref
@@ -12,8 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo._bridge import torch_internals
+from octavo._bridge.operator import operator
+from octavo._bridge.torch_internals import is_in_backward, mark_effectful
+
 # Nothing says when a reentrant checkpoint is dropped without a backward pass.
-_MOST_REENTRANT_CALLS = 1024
+_MAX_REENTRANT_CALLS = 1024
 
 _BY_STORAGE: "weakref.WeakValueDictionary[int, Calls]" = weakref.WeakValueDictionary()
 
@@ -25,46 +32,44 @@ class _Call:
     repeated: bool = False
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _enclosing_checkpoint() -> object | None:
     """An object that lives for as long as the non-reentrant checkpoint can be recomputed."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = torch_internals.saved_tensors_hooks()
     is_checkpoint = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
     return hooks[0] if is_checkpoint else None
-
-
-def _is_in_autograd_function() -> bool:
-    """As a reentrant checkpoint's first run is. `no_grad` would leave forward gradients on."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class Calls:
     """Operators take only tensors, so they find this by its `token`, whose value means nothing.
 
-    `steady` says that a call has been recorded. Compiled code is guarded on it, so it waits for any
-    non-reentrant checkpoint, which must recompute with the graph of its first run.
+    `steady` says that the history holds an amax. Compiled code is guarded on it, so it waits for
+    any non-reentrant checkpoint, which must recompute with the graph of its first run.
+
+    Only the device knows whether a call had an amax to record. Eager calls don't need the answer,
+    so the host asks only for the sake of compiled code, and only until the answer is yes.
     """
 
     def __init__(self, token: Tensor, steady: bool = False) -> None:
         self.token = token
         self.steady = self._has_recorded = steady
+        with torch.inference_mode(False):  # later calls write it in place
+            self._largest_amax = torch.zeros_like(token)
+        self._is_unread = False
         self._by_checkpoint: dict[int, list[_Call]] = {}
         self._reentrant: list[_Call] = []
         self._latest: _Call | None = None
         self._recomputation = (-1, -1)
         self._repeats = 0
-        _BY_STORAGE[token.untyped_storage()._cdata] = self
+        _BY_STORAGE[torch_internals.storage_id(token)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.read_records()
         return Calls, (self.token, self._has_recorded)
 
     @staticmethod
     def of(token: Tensor) -> "Calls":
         """A copy of a token, such as an exported program holds, has no past."""
-        return _BY_STORAGE.get(token.untyped_storage()._cdata) or Calls(token)
+        return _BY_STORAGE.get(torch_internals.storage_id(token)) or Calls(token)
 
     def note_record(self, amax: Tensor) -> None:
         if self.steady:
@@ -72,30 +77,40 @@ class Calls:
         if call := self._latest:
             # A reentrant checkpoint may repeat it with the graph that never takes its own amax.
             call.peak = torch.where(call.peak > 0, call.peak, amax)
-        self._has_recorded = True
+        torch.maximum(self._largest_amax, amax, out=self._largest_amax)
+        self._is_unread = True
+
+    def read_records(self) -> None:
+        """Waits for the device, if a call may have made the first record since the last time."""
+        if not self._is_unread or (self.token.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        with torch_internals.without_dispatch_modes():  # a tracer's would refuse a real tensor
+            amax = self._largest_amax
+            self._has_recorded = self._has_recorded or (not amax.is_meta and bool(amax))
+        self._is_unread = False
         self._settle()
 
     def keep(self, peak: Tensor, is_grad_enabled: bool) -> None:
         """Keeps the history's peak at a first run, if that run may be repeated."""
         waiting = [call for call in self._reentrant if not call.repeated]
-        self._reentrant = waiting[-_MOST_REENTRANT_CALLS:]
+        self._reentrant = waiting[-_MAX_REENTRANT_CALLS:]
         self._latest = None
         if checkpoint := _enclosing_checkpoint():
             if id(checkpoint) not in self._by_checkpoint:
                 weakref.finalize(checkpoint, self._forget, id(checkpoint))
             calls = self._by_checkpoint.setdefault(id(checkpoint), [])
-        elif not is_grad_enabled and _is_in_autograd_function():
+        elif not is_grad_enabled and torch_internals.is_in_autograd_function():
             calls = self._reentrant
         else:
             return
         # A copy, because a compiler reuses the memory of an operator's result.
-        self._latest = _Call(torch._C._autograd._get_sequence_nr() - 1, peak.clone())
+        self._latest = _Call(torch_internals.newest_node_number(), peak.clone())
         calls.append(self._latest)
 
     def recall(self) -> Tensor | None:
         """The peak that the first run of this call saw."""
-        node = torch._C._current_autograd_node()._sequence_nr()
-        recomputation = (torch._C._current_graph_task_id(), node)
+        node = torch_internals.running_node_number()
+        recomputation = (torch_internals.backward_pass_id(), node)
         self._repeats = self._repeats + 1 if recomputation == self._recomputation else 0
         self._recomputation = recomputation
         # A checkpoint within another has nodes that are newer than any call.
@@ -116,3 +131,53 @@ class Calls:
     def _settle(self) -> None:
         if self._has_recorded and not self._by_checkpoint:
             self.steady = True
+
+
+def read_all_records() -> None:
+    """Runs before a trace. Modules may share compiled code, and each would cause a recompile."""
+    for calls in list(_BY_STORAGE.values()):
+        calls.read_records()
+
+
+torch_internals.run_while_tracing(read_all_records)
+
+
+@operator(
+    "amax_history_peak(Tensor history, Tensor token, bool is_grad_enabled) -> Tensor",
+    lambda history, *_: history.new_empty(()),
+    one_device=False,
+)
+def read_peak(history: Tensor, token: Tensor, is_grad_enabled: bool) -> Tensor:
+    """The largest entry, or in a recomputation what that was at the first run."""
+    calls = Calls.of(token)
+    if is_in_backward():
+        recalled = calls.recall()
+        return history.max() if recalled is None else recalled
+    peak = history.max()
+    calls.keep(peak, is_grad_enabled)
+    return peak
+
+
+# DelayedScaling has a compiler save the peak by a nested checkpoint, which PyTorch 2.16 merges into
+# the outer one. An operator with an effect is never recomputed either.
+if not torch.__version__.startswith("2.11."):
+    mark_effectful("octavo::amax_history_peak")
+
+
+@operator(
+    "amax_history_record(Tensor(a!) history, Tensor token, Tensor amax, bool of_gradient, "
+    "bool is_compiled=False) -> ()",
+    lambda *_: None,
+    one_device=False,
+)
+def record(
+    history: Tensor, token: Tensor, amax: Tensor, of_gradient: bool, is_compiled: bool = False
+) -> None:
+    """Puts `amax` first and drops the last entry, unless it is 0 or the call is a recomputation."""
+    if is_in_backward() and not of_gradient:
+        return
+    history.copy_(torch.where(amax > 0, torch.cat([amax.view(1), history[:-1]]), history))
+    calls = Calls.of(token)
+    calls.note_record(amax)
+    if is_compiled:
+        calls.read_records()

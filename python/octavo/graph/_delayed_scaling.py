@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from octavo._checks import FLOAT_DTYPES, FP8_DTYPES, check_dtype, check_tensor
-from octavo.graph._calls import Calls
+from octavo._bridge.checks import FLOAT_DTYPES, FP8_DTYPES, check_dtype, check_tensor
+from octavo.graph._calls import Calls, read_all_records, read_peak, record
 from octavo.graph._fake_quantize import fake_quantize, fake_quantize_gradient, round_trip
-from octavo.graph._history import read_peak, record
 
 _OPERATION = "graph.DelayedScaling"
 
@@ -54,6 +53,7 @@ class _RoundAndRecordGradient(torch.autograd.Function):
         # Not saved: a hook might copy it, and autograd would refuse one that has been changed.
         ctx.history, ctx.token = history, token
         ctx.dtype, ctx.steady, ctx.training = dtype, steady, training
+        ctx.is_compiled = torch.compiler.is_compiling()
         return y.clone()
 
     @staticmethod
@@ -62,7 +62,7 @@ class _RoundAndRecordGradient(torch.autograd.Function):
             find = partial(_scale, ctx.history.max(), largest=torch.finfo(ctx.dtype).max)
             scale, amax = _scale_and_amax(gradient, find, ctx.steady)
             if ctx.training:
-                record(ctx.history, ctx.token, amax, True)
+                record(ctx.history, ctx.token, amax, True, ctx.is_compiled)
         return round_trip(gradient, scale, ctx.dtype), None, None, None, None, None
 
 
@@ -113,6 +113,8 @@ class DelayedScaling(torch.nn.Module):
             )
         if x.numel() == 0:  # it has no amax, but its products still need FP8 operands
             return (fake_quantize_gradient if self.gradient else fake_quantize)(x, 1.0, self.dtype)
+        if torch.compiler.is_compiling():
+            read_all_records()
         # A scale that can't depend on x lets a compiler take the amax and the codes from one read.
         steady = torch.compiler.is_compiling() and self._calls.steady
         if self.gradient:
@@ -127,14 +129,14 @@ class DelayedScaling(torch.nn.Module):
         peak = read_peak(history, token, torch.is_grad_enabled())
         scale, amax = _scale_and_amax(x.detach(), partial(self._find_scale, peak), steady)
         if self.training:
-            record(history, token, amax, False)
+            record(history, token, amax, False, torch.compiler.is_compiling())
         return scale
 
     def _find_scale(self, peak: Tensor, amax: Tensor | None) -> Tensor:
         arguments = (peak, amax, torch.finfo(self.dtype).max)
         if not torch.compiler.is_compiling():
             return _scale(*arguments)
-        # Within a checkpoint, a compiler would find the peak again in the backward pass, from a
+        # Within a checkpoint, a compiler would recompute the peak in the backward pass, from a
         # history that has changed. What one checkpoint hands to another, it saves.
         scale: Tensor = checkpoint(_scale, *arguments, use_reentrant=False)
         return scale
@@ -155,6 +157,7 @@ class DelayedScaling(torch.nn.Module):
         else:
             self.amax_history = history.to(device)
         if device != history.device:
+            self._calls.read_records()
             self._start_calls(steady=self._calls.steady and not history.is_meta)
         return self
 

@@ -1,6 +1,5 @@
 """Writes the IR's operations as FX nodes, with the values that PyTorch's compiler expects."""
 
-import contextlib
 import math
 import operator
 from collections.abc import Callable
@@ -9,16 +8,12 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from octavo._checks import FP8_DTYPES
+from octavo._bridge.checks import FP8_DTYPES
 from octavo._core import Activation
 from octavo._core import graph as ir
-from octavo._product import Arguments
+from octavo._ops.dense_product import Arguments
+from octavo.graph import _compiler_internals as compiler
 from octavo.graph._types import IN_TORCH, Types
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -36,18 +31,17 @@ def find_value(node: fx.Node, fake_mode: Any) -> None:
     """Sets `meta["val"]` by running the node on its operands' fake values."""
     arguments, keywords = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     target: Any = node.target
-    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+    with fake_mode, compiler.enable_python_dispatcher(), torch.no_grad():
         value = node.meta["val"] = target(*arguments, **keywords)
     if isinstance(value, torch.Tensor):
-        # To ask whether padded rows are contiguous would guard on the token count.
-        node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
+        node.meta["tensor_meta"] = compiler.tensor_metadata(value)
     if getattr(target, "namespace", None) == "octavo":
-        # Without these, Inductor is free to lay the operands out in its own way.
+        # Without this entry, Inductor is free to lay the operands out in its own way.
         node.meta["eager_input_vals"] = arguments, keywords
 
 
 def fake_mode_of(graph: fx.Graph) -> Any:
-    return detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+    return compiler.detect_fake_mode([node.meta.get("val") for node in graph.nodes])
 
 
 class _SizeTracer(fx.proxy.GraphAppendingTracer):
@@ -79,32 +73,27 @@ class Emitter:
             node = self._graph.call_function(target, arguments, keywords)
         if self.origin is not None:
             inherit_meta(node, self.origin)
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, compiler.OpOverload):
             node.meta["original_aten"] = target
         find_value(node, self.fake_mode)
         self.made.append(node)
         return node
 
-    def size(self, formula: sympy.Expr) -> int | fx.Node:
+    def size(self, expression: sympy.Expr) -> int | fx.Node:
         """Computed from the graph's inputs alone, so it belongs to neither pass."""
-        if formula.is_Integer:
-            return int(formula)
-        if formula not in self._sizes:
-            with self._without_origin():
-                tracer = _SizeTracer(self._graph, self.call)
-                symbols = {
-                    symbol: fx.Proxy(self._read(symbol), tracer)
-                    for symbol in sorted(formula.free_symbols, key=str)
-                }
-                self._sizes[formula] = sympy_interp(PythonReferenceAnalysis, symbols, formula).node
-        size: fx.Node = self._sizes[formula]
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._sizes:
+            origin, self.origin = self.origin, None
+            tracer = _SizeTracer(self._graph, self.call)
+            symbols = {
+                symbol: fx.Proxy(self._read(symbol), tracer)
+                for symbol in sorted(expression.free_symbols, key=str)
+            }
+            self._sizes[expression] = compiler.evaluate(expression, symbols).node
+            self.origin = origin
+        size: fx.Node = self._sizes[expression]
         return size
-
-    @contextlib.contextmanager
-    def _without_origin(self) -> Any:
-        origin, self.origin = self.origin, None
-        yield
-        self.origin = origin
 
     def _read(self, symbol: sympy.Expr) -> fx.Node:
         if symbol not in self._sizes:
@@ -114,7 +103,7 @@ class Emitter:
         return node
 
     def _lengths(self, lengths: list[ir.Length]) -> list[int | fx.Node]:
-        return [self.size(self._types.formula(length)) for length in lengths]
+        return [self.size(self._types.expression(length)) for length in lengths]
 
     def copy(self, x: fx.Node, layout: ir.Type) -> fx.Node:
         if layout.lies_like(ir.Type.contiguous(layout.dtype, layout.shape)):
@@ -157,7 +146,7 @@ class Emitter:
             return self.call(aten.permute.default, x, operation.axes)
         if isinstance(operation, ir.Slice):
             axis, step = operation.axis, operation.step
-            start, length = map(self._types.formula, (operation.start, result.shape[axis]))
+            start, length = map(self._types.expression, (operation.start, result.shape[axis]))
             end = self.size(start + length * step - (step - 1 if length != 0 else 0))
             return self.call(aten.slice.Tensor, x, axis, self.size(start), end, step)
         target = aten.view.default if isinstance(operation, ir.Reshape) else aten.expand.default

@@ -11,9 +11,10 @@ import sympy
 import torch
 from torch import fx
 
+from octavo._bridge.torch_internals import TO_COPY, UNSAFE_VIEW
 from octavo._core import Activation
 from octavo._core import graph as ir
-from octavo.graph._types import Types, formula_of
+from octavo.graph._types import Types, size_expression
 
 aten = torch.ops.aten
 _FILLS = (aten.full.default, aten.new_full.default, aten.scalar_tensor.default)
@@ -114,8 +115,8 @@ class _Reader:
     def _start(self, x: fx.Node, axis: int) -> ir.Length:
         """Where the result begins in `x`. Its offset tells, whatever PyTorch made of the index."""
         whole, part = x.meta["val"], self._node.meta["val"]
-        offset = formula_of(part.storage_offset()) - formula_of(whole.storage_offset())
-        stride = formula_of(whole.stride(axis))
+        offset = size_expression(part.storage_offset()) - size_expression(whole.storage_offset())
+        stride = size_expression(whole.stride(axis))
         start = sympy.cancel(offset / stride) if offset != 0 else offset
         _require(start.is_integer and self._types.is_known(start))
         return self._types.length(start)
@@ -188,15 +189,13 @@ class _Reader:
 
     def multiply(self, x: fx.Node, other: Any) -> Operand:
         # `1 / x` is traced as its reciprocal times 1.
-        if not isinstance(other, fx.Node) and other == 1 and self._is_reciprocal(x):
+        is_one = not isinstance(other, fx.Node) and other == 1
+        if is_one and x.target is aten.reciprocal.default and len(x.users) == 1:
             return self.same(x)
         return self._make(_arithmetic("multiply"), self._operand(x), self._operand(other))
 
     def negate(self, x: fx.Node) -> Operand:
         return self.multiply(x, -1)
-
-    def _is_reciprocal(self, x: fx.Node) -> bool:
-        return x.target is aten.reciprocal.default and len(x.users) == 1
 
     def divide(self, x: fx.Node, other: Any) -> Operand:
         return self._make(_arithmetic("divide"), self._operand(x), self._operand(other))
@@ -270,7 +269,7 @@ _VIEWS: dict[Any, Callable[..., Operand]] = {
     aten.t.default: _Reader.transpose,
     aten.transpose.int: _Reader.transpose,
     aten.view.default: _Reader.reshape,
-    aten._unsafe_view.default: _Reader.reshape,
+    UNSAFE_VIEW.default: _Reader.reshape,
     aten.squeeze.default: _Reader.reshape,
     aten.squeeze.dim: _Reader.reshape,
     aten.squeeze.dims: _Reader.reshape,
@@ -290,7 +289,7 @@ _READERS: dict[Any, Callable[..., Operand]] = {
     **_VIEWS,
     **PRODUCTS,
     aten.clone.default: _Reader.convert,
-    aten._to_copy.default: _Reader.convert,
+    TO_COPY.default: _Reader.convert,
     torch.ops.prims.convert_element_type.default: _Reader.convert,
     aten.repeat.default: _Reader.repeat,
     aten.neg.default: _Reader.negate,

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo._checks import FLOAT_DTYPES, FP8_DTYPES, check_dtype, check_tensor
-from octavo._quantize import check_scale_number
+from octavo._bridge.checks import FLOAT_DTYPES, FP8_DTYPES, check_dtype, check_tensor, wrong_type
+from octavo._ops.quantize import check_scale_number
+from octavo._ops.quantized import check_scale_device
 
 
 def round_trip(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,15 +46,18 @@ class _RoundGradient(torch.autograd.Function):
         return round_trip(gradient, scale, ctx.dtype), None, None
 
 
-def _checked_scale(operation: str, name: str, x: Tensor, scale: Tensor | float) -> Tensor:
-    """A float32 tensor outside autograd."""
+def _checked_scale(
+    operation: str, name: str, x: Tensor, scale: Tensor | float, dtype: torch.dtype
+) -> Tensor:
+    """Checks all the arguments, and returns the scale as a float32 tensor outside autograd."""
+    check_tensor(operation, name, x, FLOAT_DTYPES)
+    check_dtype(operation, "dtype", dtype, FP8_DTYPES)
     if isinstance(scale, int | float):
         check_scale_number(operation, scale)
         # With `full`, PyTorch would compile again for each number.
         return torch.ones((), dtype=torch.float32, device=x.device) * scale
     if not isinstance(scale, Tensor):
-        kind = type(scale).__name__
-        raise TypeError(f"octavo.{operation}: scale is a {kind}, but must be a number or a tensor")
+        raise wrong_type(operation, "scale", scale, "a number or a tensor")
     check_tensor(operation, "scale", scale, FLOAT_DTYPES)
     axes = zip(reversed(scale.shape), reversed(x.shape), strict=False)
     if scale.dim() > x.dim() or any(length != 1 and length != whole for length, whole in axes):
@@ -61,11 +65,7 @@ def _checked_scale(operation: str, name: str, x: Tensor, scale: Tensor | float) 
             f"octavo.{operation}: scale has the shape {list(scale.shape)}, but must broadcast to "
             f"that of {name}, {list(x.shape)}; for a scale of each block, view {name} as blocks"
         )
-    if scale.device != x.device:
-        raise ValueError(
-            f"octavo.{operation}: scale is on {scale.device}, but {name} is on {x.device}; "
-            "move them to one device"
-        )
+    check_scale_device(operation, "scale", scale, name, x)
     return scale.detach().float()
 
 
@@ -83,10 +83,7 @@ def fake_quantize(
         scale: A positive number, or a tensor that broadcasts to the shape of `x`.
         dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
     """
-    operation = "graph.fake_quantize"
-    check_tensor(operation, "x", x, FLOAT_DTYPES)
-    check_dtype(operation, "dtype", dtype, FP8_DTYPES)
-    scale = _checked_scale(operation, "x", x, scale)
+    scale = _checked_scale("graph.fake_quantize", "x", x, scale, dtype)
     rounded: Tensor = _RoundValues.apply(x, scale, dtype)  # type: ignore[no-untyped-call]
     return rounded
 
@@ -95,9 +92,6 @@ def fake_quantize_gradient(
     y: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.float8_e5m2
 ) -> Tensor:
     """Returns the values of `y`, and rounds their gradient as `fake_quantize` would."""
-    operation = "graph.fake_quantize_gradient"
-    check_tensor(operation, "y", y, FLOAT_DTYPES)
-    check_dtype(operation, "dtype", dtype, FP8_DTYPES)
-    scale = _checked_scale(operation, "y", y, scale)
+    scale = _checked_scale("graph.fake_quantize_gradient", "y", y, scale, dtype)
     same: Tensor = _RoundGradient.apply(y, scale, dtype)  # type: ignore[no-untyped-call]
     return same

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from octavo._bridge.checks import wrong_type
+
 if TYPE_CHECKING:
     from octavo.graph._tracing import Rewritten
 
@@ -24,16 +26,12 @@ def rewrite(
         strict: Makes it a `ValueError` if a product with FP8 operands is left alone.
     """
     if not callable(function):
-        raise TypeError(
-            f"octavo.graph.rewrite: function is a {type(function).__name__}, but must be callable"
-        )
+        raise wrong_type("graph.rewrite", "function", function, "callable")
     if isinstance(example_inputs, Tensor):
         example_inputs = (example_inputs,)
     if not isinstance(example_inputs, tuple | list):
-        raise TypeError(
-            f"octavo.graph.rewrite: example_inputs is a {type(example_inputs).__name__}, but must "
-            "be a tuple of the function's positional arguments"
-        )
+        wanted = "a tuple of the function's positional arguments"
+        raise wrong_type("graph.rewrite", "example_inputs", example_inputs, wanted)
     # Importing Octavo mustn't import the compiler.
     from octavo.graph._tracing import Rewritten
 

@@ -11,13 +11,13 @@ from octavo._core import graph as ir
 from octavo.graph._emitter import Emitter, find_value
 from octavo.graph._expressions import PARTS, Expression, Operand
 from octavo.graph._region import Region
-from octavo.graph._types import SIZE_READERS, formula_of
+from octavo.graph._types import SIZE_READERS, size_expression
 
 # The rewritten value that stands for each leaf of an expression.
 Bindings = dict[fx.Node, int]
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, graph: fx.Graph, region: Region, rewritten: ir.Graph) -> None:
         self._graph = graph
         self._region = region
@@ -49,7 +49,7 @@ class _Lowering:
         """A tensor mustn't be computed only to be asked for its shape."""
         for node in self._region.nodes:
             if node.target in SIZE_READERS and node.args[0] in self._region.expressions:
-                size: Any = self._emitter.size(formula_of(node.meta["val"]))
+                size: Any = self._emitter.size(size_expression(node.meta["val"]))
                 for user in list(node.users):
                     user.args, user.kwargs = fx.map_arg(
                         (user.args, user.kwargs),
@@ -109,7 +109,7 @@ class _Lowering:
         return self._emitter.emit(node, operands, finds_amax)
 
     def _with_leaves(self, node: fx.Node, bindings: Bindings) -> fx.Node:
-        """`node` itself if its operands are the same, and else its twin."""
+        """`node` itself if its operands are unchanged, or else a copy with the new ones."""
 
         def renewed(operand: fx.Node) -> fx.Node:
             if operand not in bindings:
@@ -180,7 +180,3 @@ def _restore_order(graph: fx.Graph, movable: set[fx.Node]) -> None:
                 placed.add(ready)
                 if ready is not node:
                     node.prepend(ready)
-
-
-def lower(graph: fx.Graph, region: Region, rewritten: ir.Graph) -> None:
-    _Lowering(graph, region, rewritten).run()

@@ -8,18 +8,20 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from octavo._checks import FLOAT_DTYPES, FP8_DTYPES
+from octavo._bridge.checks import FLOAT_DTYPES, FP8_DTYPES
 from octavo._core import graph as ir
+from octavo.graph import _compiler_internals as compiler
 from octavo.graph._report import Row
-from octavo.graph._types import formula_of
+from octavo.graph._types import size_expression
 
 aten = torch.ops.aten
 KERNEL_DEVICES = ("cpu", "cuda")
 # Each product, and the place of its first operand.
 _OPERANDS_AT = {
     **dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot), 0),
-    **dict.fromkeys((aten._grouped_mm, aten._trilinear), 0),
-    **dict.fromkeys((aten.addmm, aten.baddbmm, aten.addbmm, aten.addmv, aten._addmm_activation), 1),
+    **dict.fromkeys((compiler.GROUPED_MM, compiler.TRILINEAR), 0),
+    **dict.fromkeys((aten.addmm, aten.baddbmm, aten.addbmm, aten.addmv), 1),
+    compiler.ADDMM_ACTIVATION: 1,
 }
 _OTHER_KINDS = re.compile(r"^octavo::(?!align_rows|\w*quantize)|_mm$|attention|convolution")
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
@@ -31,7 +33,7 @@ def is_product(node: fx.Node) -> bool:
 
 
 def is_backward(node: fx.Node) -> bool:
-    """A graph for inference has no tags. Nor has what the backward of a `Function` does."""
+    """Nodes of an inference graph have no tag, nor have those of a `Function`'s backward."""
     is_joint = "partitioner_tag" in next(iter(node.graph.nodes)).meta
     return is_joint and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
 
@@ -39,9 +41,9 @@ def is_backward(node: fx.Node) -> bool:
 def consumes_fp8(node: fx.Node) -> bool:
     """Whether it is a product of any kind, whose result is no longer FP8 in a wider dtype."""
     target: Any = node.target
-    if isinstance(target, torch._ops.OpOverload):
-        return is_product(node) or bool(_OTHER_KINDS.search(target._schema.name))
-    return isinstance(target, torch._ops.HigherOrderOperator) and "attention" in target.name()
+    if isinstance(target, compiler.OpOverload):
+        return is_product(node) or bool(_OTHER_KINDS.search(compiler.schema_name(target)))
+    return isinstance(target, compiler.HigherOrderOperator) and "attention" in target.name()
 
 
 def operands_of(product: fx.Node) -> tuple[fx.Node, ...]:
@@ -59,8 +61,8 @@ def _source(node: fx.Node) -> str | None:
 
 
 def _shape(node: fx.Node) -> tuple[int | str, ...]:
-    formulas = map(formula_of, node.meta["val"].shape)
-    return tuple(int(size) if size.is_Integer else str(size) for size in formulas)
+    expressions = map(size_expression, node.meta["val"].shape)
+    return tuple(int(size) if size.is_Integer else str(size) for size in expressions)
 
 
 def _why_not_expressed(product: fx.Node) -> str:
@@ -71,7 +73,7 @@ def _why_not_expressed(product: fx.Node) -> str:
         return "it multiplies bare codes; cast them to bfloat16, float16 or float32 first"
     if a.dtype not in FLOAT_DTYPES:
         return f"it multiplies in {a.dtype}; use bfloat16, float16 or float32"
-    if product.target is aten._grouped_mm.default:
+    if product.target is compiler.GROUPED_MM.default:
         return "it is a grouped product; use octavo.grouped_linear"
     if b.dim() < 2:
         return "an operand is a vector; make it a matrix with unsqueeze"
@@ -81,7 +83,7 @@ def _why_not_expressed(product: fx.Node) -> str:
 
 
 def row_of(product: fx.Node, outcome: ir.ProductReport | None, formats: set[torch.dtype]) -> Row:
-    """There is no outcome if the IR can't hold it. `formats` are those that reach its operands."""
+    """`outcome` is None if the IR can't express it. `formats` are its operands' FP8 dtypes."""
     rewritten = outcome is not None and outcome.rewritten
     has_fp8_operand = outcome.has_fp8_operand if outcome else bool(formats)
     reason = outcome.reason if outcome else _why_not_expressed(product)

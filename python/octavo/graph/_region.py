@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import fx
 
-from octavo._checks import FP8_DTYPES
+from octavo._bridge.checks import FP8_DTYPES
 from octavo._core import graph as ir
+from octavo.graph._compiler_internals import OpOverload
 from octavo.graph._expressions import PRODUCTS, Operand, express, is_view, leaves
 from octavo.graph._products import KERNEL_DEVICES, consumes_fp8, is_product
 from octavo.graph._types import IN_CORE, SIZE_READERS, Types
@@ -18,7 +19,7 @@ def device_of(node: fx.Node) -> torch.device | None:
 
 def _name_in_reports(node: fx.Node) -> str:
     # The name of a node tells an item or an input better than its target does.
-    name = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.name
+    name = str(node.target) if isinstance(node.target, OpOverload) else node.name
     dtype = getattr(node.meta.get("val"), "dtype", None)
     return name if dtype is None or dtype in IN_CORE else f"{name} in {dtype}"
 

@@ -1,12 +1,9 @@
 """What became of each product, for people and for programs."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from octavo._printable import printable
-
-_HEADINGS = ("pass", "product", "source", "rewritten")
+from octavo._bridge.printable import printable, table
 
 
 @dataclass(frozen=True)
@@ -25,27 +22,16 @@ class Row:
     fusions: tuple[str, ...]
 
 
-def _product(row: Row) -> str:
+def _cells(row: Row) -> dict[str, str]:
     shapes = (f"[{', '.join(map(str, shape))}]" for shape in row.shapes)
-    return f"{row.operator} {' x '.join(shapes)}"
-
-
-def _cells(row: Row) -> tuple[str, ...]:
     fusions = f", with {', '.join(row.fusions)}" if row.fusions else ""
-    cells = (
-        "backward" if row.backward else "forward",
-        _product(row),
-        PurePath(row.source or "").name,
-        f"yes{fusions}" if row.rewritten else f"no: {row.reason}",
-    )
-    return tuple(printable(cell, "utf-8") for cell in cells)
-
-
-def _table(rows: Sequence[Row]) -> Iterator[str]:
-    lines = [_HEADINGS, *map(_cells, rows)]
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    for line in lines:
-        yield "  ".join(map(str.ljust, line, widths)).rstrip()
+    cells = {
+        "pass": "backward" if row.backward else "forward",
+        "product": f"{row.operator} {' x '.join(shapes)}",
+        "source": PurePath(row.source or "").name,
+        "rewritten": f"yes{fusions}" if row.rewritten else f"no: {row.reason}",
+    }
+    return {heading: printable(cell, "utf-8") for heading, cell in cells.items()}
 
 
 class Report(tuple[Row, ...]):
@@ -57,7 +43,8 @@ class Report(tuple[Row, ...]):
         if not self:
             return "No products."
         count = sum(row.rewritten for row in self)
-        return "\n".join([*_table(self), "", f"Products rewritten: {count} of {len(self)}."])
+        lines = table([_cells(row) for row in self])
+        return "\n".join([*lines, "", f"Products rewritten: {count} of {len(self)}."])
 
 
 def complaint(operation: str, report: Report) -> str | None:
@@ -67,5 +54,5 @@ def complaint(operation: str, report: Report) -> str | None:
         return None
     subject = "a product" if len(missed) == 1 else f"{len(missed)} products"
     # The layers of a model mostly miss in the same way.
-    table = _table(list(dict.fromkeys(missed)))
-    return "\n  ".join([f"{operation} can't run {subject} with FP8 operands in FP8:", *table])
+    lines = table([_cells(row) for row in dict.fromkeys(missed)])
+    return "\n  ".join([f"{operation} can't run {subject} with FP8 operands in FP8:", *lines])

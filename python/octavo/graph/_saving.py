@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
-from octavo._operator import operator as define_operator
+from octavo._bridge.operator import operator as define_operator
+from octavo.graph._compiler_internals import must_recompute
 from octavo.graph._emitter import fake_mode_of, find_value
 from octavo.graph._products import consumes_fp8, is_backward
 
@@ -24,7 +24,7 @@ _SNAPSHOT = fx.node.has_side_effect(torch.ops.octavo.snapshot.default)
 
 
 def _results_of(node: fx.Node) -> Iterator[fx.Node]:
-    """The node, its items and their views."""
+    """The node, its `getitem`s and their views."""
     yield node
     for user in node.users:
         if user.target is operator.getitem or getattr(user.target, "is_view", False):
@@ -87,10 +87,10 @@ def guide_partitioner(graph: fx.Graph) -> None:
     _snapshot_changed_inputs(graph, products)
     _keep_copies_in_backward(graph)
     for product in products:
-        # It takes an operator that it doesn't know for cheap, once memory is to be saved.
+        # Outside a checkpoint it is never repeated, so the scales that it reads need no snapshot.
         product.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-        # It saves what one checkpointed block hands to the next, unless that is an item or a view.
-        # A block that ends in a fused residual would be recomputed for every later one.
+        # The partitioner saves what one checkpointed block hands to the next, but not a `getitem`
+        # or a view. A block that ends in a fused residual would be recomputed for every later one.
         if must_recompute(product) and _feeds_later_checkpoint(product):
             for result in _results_of(product):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -8,11 +8,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import boxed_nop
-from torch._dynamo.exc import Unsupported
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from octavo.graph import _compiler_internals as compiler
 from octavo.graph._report import Report, Row, complaint
 from octavo.graph._rewriter import rewrite_products
 
@@ -63,7 +60,7 @@ class Rewritten:
             self._compiled(*example_inputs)
         except _TracedError:
             pass
-        except Unsupported as error:
+        except compiler.Unsupported as error:
             raise ValueError(
                 f"{_NAME}: function can't be traced as one graph, for the reason above; "
                 'torch.compile(backend="octavo") allows graph breaks'
@@ -80,14 +77,14 @@ class Rewritten:
 
         def partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
             rows.extend(_rewrite_module(joint))
-            return min_cut_rematerialization_partition(joint, *arguments, **keywords)
+            return compiler.min_cut_rematerialization_partition(joint, *arguments, **keywords)
 
         def for_inference(forward: fx.GraphModule, inputs: list[Any]) -> Any:
             rows.extend(_rewrite_module(forward))
-            return boxed_nop(forward, inputs)
+            return compiler.boxed_nop(forward, inputs)
 
-        compiled = aot_autograd(
-            fw_compiler=boxed_nop,
+        compiled = compiler.aot_autograd(
+            fw_compiler=compiler.boxed_nop,
             inference_compiler=for_inference,
             partition_fn=partition,
             keep_inference_input_mutations=True,

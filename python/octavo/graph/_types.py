@@ -7,9 +7,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.functions import CeilToInt, FloorDiv, IntTrueDiv, Max
 
 from octavo._core import graph as ir
+from octavo.graph._compiler_internals import CeilToInt, FloorDiv, IntTrueDiv, Max
 
 aten = torch.ops.aten
 IN_CORE = {
@@ -27,7 +27,7 @@ Size = int | torch.SymInt
 Source = tuple[Any, ...]
 
 
-def formula_of(size: Size) -> sympy.Expr:
+def size_expression(size: Size) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
@@ -37,29 +37,29 @@ def _sources(graph: fx.Graph) -> dict[sympy.Expr, Source]:
     for node in graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt):
-            sources.setdefault(formula_of(value), (None, node))
+            sources.setdefault(size_expression(value), (None, node))
         elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
             readers = {aten.sym_size.int: value.shape, aten.sym_stride.int: value.stride()}
             for reader, sizes in readers.items():
                 for axis, size in enumerate(sizes):
-                    sources.setdefault(formula_of(size), (reader, node, axis))
+                    sources.setdefault(size_expression(size), (reader, node, axis))
     return {
-        formula: source
-        for formula, source in sources.items()
-        if formula.is_Symbol and not free_unbacked_symbols(formula)
+        expression: source
+        for expression, source in sources.items()
+        if expression.is_Symbol and not free_unbacked_symbols(expression)
     }
 
 
-def _as_ceiling(formula: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
+def _as_ceiling(expression: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
     """The dividend and the divisor, for each way in which people round a quotient up."""
-    if isinstance(formula, FloorDiv):
-        dividend, divisor = formula.args
+    if isinstance(expression, FloorDiv):
+        dividend, divisor = expression.args
         return dividend - divisor + 1, divisor
-    if isinstance(-formula, FloorDiv):
-        dividend, divisor = (-formula).args
+    if isinstance(-expression, FloorDiv):
+        dividend, divisor = (-expression).args
         return -dividend, divisor
-    if isinstance(formula, CeilToInt) and isinstance(formula.args[0], IntTrueDiv):
-        dividend, divisor = formula.args[0].args
+    if isinstance(expression, CeilToInt) and isinstance(expression.args[0], IntTrueDiv):
+        dividend, divisor = expression.args[0].args
         return dividend, divisor
     return None
 
@@ -78,52 +78,52 @@ class Types:
             return None
         if value.layout != torch.strided or value.is_nested:
             return None
-        shape = [formula_of(size) for size in value.shape]
+        shape = [size_expression(size) for size in value.shape]
         # PyTorch keeps the strides of an empty tensor positive, where they mean nothing.
         strides = [
-            formula_of(stride).replace(
+            size_expression(stride).replace(
                 lambda part: isinstance(part, Max) and part.args[0] == 1,
                 lambda part: Max(*part.args[1:]),
             )
             if isinstance(stride, torch.SymInt)
-            else formula_of(stride)
+            else size_expression(stride)
             for stride in value.stride()
         ]
         if not all(map(self.is_known, shape + strides)):
             return None
-        lengths = [list(map(self.length, formulas)) for formulas in (shape, strides)]
+        lengths = [list(map(self.length, expressions)) for expressions in (shape, strides)]
         return ir.Type(IN_CORE[value.dtype], *lengths)
 
-    def is_known(self, formula: sympy.Expr) -> bool:
+    def is_known(self, expression: sympy.Expr) -> bool:
         """Whether the sizes of the inputs determine it."""
-        return bool(formula.free_symbols <= self.sources.keys())
+        return bool(expression.free_symbols <= self.sources.keys())
 
-    def length(self, formula: sympy.Expr) -> ir.Length:
-        if formula not in self._lengths:
-            self._lengths[formula] = self._as_product(formula) or self._new_symbol(formula)
-        return self._lengths[formula]
+    def length(self, expression: sympy.Expr) -> ir.Length:
+        if expression not in self._lengths:
+            self._lengths[expression] = self._as_product(expression) or self._new_symbol(expression)
+        return self._lengths[expression]
 
-    def formula(self, length: ir.Length) -> sympy.Expr:
-        formula = sympy.Integer(length.factor)
+    def expression(self, length: ir.Length) -> sympy.Expr:
+        expression = sympy.Integer(length.factor)
         for term in length.terms:
             product = term.factor * math.prod(self._symbols[index] for index in term.symbols)
-            formula *= FloorDiv(product + term.divisor - 1, term.divisor)
-        return formula
+            expression *= FloorDiv(product + term.divisor - 1, term.divisor)
+        return expression
 
-    def _new_symbol(self, formula: sympy.Expr) -> ir.Length:
-        self._symbols.append(formula)
+    def _new_symbol(self, expression: sympy.Expr) -> ir.Length:
+        self._symbols.append(expression)
         return ir.Length.symbol(len(self._symbols) - 1)
 
-    def _as_product(self, formula: sympy.Expr) -> ir.Length | None:
-        if formula.is_Integer:
-            return ir.Length(int(formula))
-        if ceiling := _as_ceiling(formula):
+    def _as_product(self, expression: sympy.Expr) -> ir.Length | None:
+        if expression.is_Integer:
+            return ir.Length(int(expression))
+        if ceiling := _as_ceiling(expression):
             dividend, divisor = ceiling
             if divisor.is_Integer and divisor > 0 and not dividend.is_Add:
                 return self.length(dividend).ceil_divided_by(int(divisor))
             return None
         # PyTorch multiplies sums out: batch * (tokens - 1) comes as a difference.
-        factored = sympy.factor(formula) if formula.is_Add else formula
+        factored = sympy.factor(expression) if expression.is_Add else expression
         if factored.is_Pow and factored.exp.is_Integer and factored.exp > 0:
             factors = [factored.base] * int(factored.exp)
         elif factored.is_Mul and factored.as_coeff_Mul()[0].is_Integer:

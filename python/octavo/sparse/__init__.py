@@ -1,6 +1,5 @@
 """FP8 with two values of every four, which Hopper multiplies faster. `octavo.matmul` takes it."""
 
-from octavo.sparse._matrix import Sparse
-from octavo.sparse._sparsify import sparsify
+from octavo._ops.sparse_matrix import Sparse, sparsify
 
 __all__ = ["Sparse", "sparsify"]

@@ -1,4 +1,4 @@
-// The kernels with AVX2. Each takes whole registers, and leaves the rest to its portable twin.
+// The AVX2 kernels. Each processes whole registers, and leaves the tail to the portable kernel.
 #include "cpu/kernels/kernels.h"
 
 #ifdef __x86_64__
@@ -126,7 +126,7 @@ OCTAVO_AVX2 void transpose(CodeRows from, int rows, int columns, CodeRows to) {
 
 OCTAVO_AVX2 void multiply(const PatchProduct& given) {
   static_assert(kPanelColumns == 2 * kLanes);
-  const PatchProduct product = given;  // a vector store may alias anything but a local
+  const PatchProduct product = given;  // a local copy, which vector stores can't alias
   __m256 left[kSliverRows];
   __m256 right[kSliverRows];
 #pragma GCC unroll 6

@@ -7,7 +7,7 @@
 
 namespace octavo::cpu {
 
-/// A product advances in patches of this size, which fill 12 of AVX2's 16 registers.
+/// The register tile of the GEMM's microkernel, which fills 12 of AVX2's 16 registers.
 inline constexpr int kSliverRows = 6;
 inline constexpr int kPanelColumns = 16;
 
@@ -39,7 +39,8 @@ struct CodeRows {
   }
 };
 
-/// Runs are contiguous, and aligned only to their element. Every table gives the same bits.
+/// The kernels of one instruction set. Runs are contiguous, and aligned only to their element.
+/// Every set gives the same bits.
 struct Kernels {
   /// `to_float` of any dtype.
   void (*load)(const void* from, DType dtype, int count, float* values);
@@ -50,7 +51,7 @@ struct Kernels {
                  std::uint8_t* codes);
   /// The largest of `amax` and the values' magnitudes, in the order of `magnitude_bits`.
   float (*amax)(const float* values, int count, float amax);
-  /// The same for each value on its own.
+  /// Raises each of `amaxes` to the magnitude of its own value.
   void (*amax_each)(const float* values, int count, float* amaxes);
   /// `from` has `rows` and `columns`; `to` has them the other way round.
   void (*transpose)(CodeRows from, int rows, int columns, CodeRows to);

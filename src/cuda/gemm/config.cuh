@@ -1,4 +1,4 @@
-// What distinguishes one instance of the GEMM from another, and all that follows from it.
+// The compile-time configuration of a GEMM instance, its parameters and its shared memory.
 #pragma once
 
 #include <cuda.h>
@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <numeric>
 
-#include "cuda/gemm/ring.cuh"
+#include "cuda/gemm/pipeline.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "numerics/formats.h"
@@ -21,10 +21,10 @@ inline constexpr int kProducerWarps = kWarpgroupWarps;
 inline constexpr int kConsumerWarps = kGemmTileRows / ptx::kWgmmaRows * kWarpgroupWarps;
 inline constexpr int kThreads = (kProducerWarps + kConsumerWarps) * kWarpThreads;
 inline constexpr int kConsumerThreads = kConsumerWarps * kWarpThreads;
-/// Of the tile, for each consumer warp.
+/// The rows of the tile that each consumer warp holds.
 inline constexpr int kWarpRows = kGemmTileRows / kConsumerWarps;
 
-/// Scales travel for this many steps at a time, which keeps their barriers out of most steps.
+/// Scales are loaded for this many steps at a time, so that most steps touch no scale barrier.
 inline constexpr int kScaleSteps = 8;
 
 inline constexpr int kProducerRegisters = 40;
@@ -36,7 +36,7 @@ inline constexpr int kMaxSharedBytes = 232448;
 inline constexpr int kSmallBuffersBytes = 13 * 1024;
 static_assert(kGemmStepLength == kSwizzleRowBytes, "a step is one swizzled row of each operand");
 
-/// With a sparse `a`, b travels in square boxes.
+/// With a sparse `a`, b is loaded in square TMA boxes.
 inline constexpr int kSparseBoxBytes = kSwizzleRowBytes * kSwizzleRowBytes;
 
 /// A thread holds two neighbouring columns of each eight, in two rows eight apart.
@@ -45,8 +45,8 @@ inline constexpr int kGroupSums = 4;
 
 enum class Variant : std::uint8_t {
   plain,
-  sparse,     ///< `a` is 2:4 sparse
-  finishing,  ///< the job has a `finish`, whose code would crowd the other instances' cache
+  sparse,  ///< `a` is 2:4 sparse
+  fused,   ///< has an EpilogueFusion, whose code would crowd the other instances' cache
 };
 
 template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode, Variant Kind = Variant::plain>
@@ -58,8 +58,8 @@ struct Config {
   static constexpr bool kHasStepScales = Mode == Accumulation::scaled;
 
   static constexpr bool kIsSparse = Kind == Variant::sparse;
-  static constexpr bool kFinishes = Kind == Variant::finishing;
-  /// These compute the transpose of a layer's output, whose bias then goes with the rows.
+  static constexpr bool kHasFusion = Kind == Variant::fused;
+  /// These instances compute the transpose of a layer's output, so the bias goes with the rows.
   static constexpr bool kTakesRowBias = kIsSparse || TileColumns == kFewColumns;
   /// b's scales change every 128 of K.
   static constexpr int kScalesPerStep = step_length(kIsSparse) / kGemmStepLength;
@@ -67,34 +67,36 @@ struct Config {
   static constexpr int kABytes = kGemmTileRows * kGemmStepLength;
   static constexpr int kBBytes = kIsSparse ? 2 * kSparseBoxBytes : TileColumns * kGemmStepLength;
   static constexpr int kMetadataPieces = kIsSparse ? kGemmTileRows * kStepMetadataBytes / 16 : 1;
-  /// There is room for a whole 16-bit tile on its way out, in slices whose rows have 128 bytes. The
-  /// widest sparse one needs half of that for its stages.
+  /// The output is staged in slices whose rows have 128 bytes, with room for a whole 16-bit tile.
+  /// Sparse instances get two slices, because the widest needs the other half for its stages.
   static constexpr int kOutputSlices = kIsSparse ? 2 : TileColumns * 2 / kSwizzleRowBytes;
   static constexpr int kSliceBytes = kGemmTileRows * kSwizzleRowBytes;
-  /// As many as fit beside that and the scales. For the sparse ones, see sparse_sum.cuh.
+  /// As many stages as fit beside the output and the scales. For sparse instances, see
+  /// sparse_mma.cuh.
   static constexpr int kStages =
       kIsSparse ? 2 + TileColumns / 128
                 : (kMaxSharedBytes - kOutputSlices * kSliceBytes - kSmallBuffersBytes) /
                       (kABytes + kBBytes);
   static constexpr int kASlots = kIsSparse ? 3 : kStages;
-  /// Whether a sparse step's two stages are halves of K, for the widest `wgmma`, and not pieces.
+  /// Whether a sparse step's two stages are halves of K, for the widest `wgmma`, and not halves of
+  /// the tile's columns.
   static constexpr bool kStagesSplitK =
       kIsSparse && TileColumns == 256 && Mode == Accumulation::fast;
 
   static constexpr int kPieces = pieces_of_tile(TileColumns);
   static constexpr int kPieceColumns = TileColumns / kPieces;
-  /// So many neighbouring columns lie in one block of b's scales, wherever the tile starts.
+  /// This many neighbouring columns always share a scale of b, wherever the tile starts.
   static constexpr int kScaleColumns = std::gcd(TileColumns, kTileLength);
   static constexpr int kColumnScales = TileColumns / kScaleColumns;
 
-  /// A consumer thread's share of the tile, in the layout of `wgmma`.
+  /// A consumer thread's accumulators, in the layout of `wgmma`.
   using Totals = float[TileColumns / 2];
   using PieceSums = float[kPieceColumns / 2];
 
-  /// Calls `function(T{})` with the output's element type.
+  /// Calls `function(T{})` with the output's element type. An FP8 tile must fill whole slices.
   template <typename Function>
   static constexpr void visit_output(DType dtype, const Function& function) {
-    if constexpr (kFinishes) {
+    if constexpr (kHasFusion && TileColumns % kSwizzleRowBytes == 0) {
       visit_dtype(dtype, function);
     } else {
       visit_float(dtype, function);
@@ -107,20 +109,22 @@ struct Parameters {
   CUtensorMap b_map;
   CUtensorMap out_map;
   CUtensorMap residual_map;
-  GemmJob job;  ///< its `out` is the order's destination, turned to be row-major
+  GemmJob job;  ///< its `out` is the order's destination, transposed if that is column-major
   TileOrder order;
   int a_box_rows;
-  int b_rows;      ///< that a step of the narrowest tile fetches
-  bool has_terms;  ///< a row scale, a column scale or a bias
-  /// A weight that streams past a few tokens would otherwise push them, and this code, out of L2.
+  int b_rows;      ///< the rows of b that a step of the narrowest tile loads
+  bool has_terms;  ///< whether there is a row scale, a column scale or a bias
+  /// Load that operand with the evict-first hint. A weight that streams past a few tokens would
+  /// otherwise push them, and this code, out of L2.
   bool reads_a_once;
   bool reads_b_once;
   bool stores_by_tma;
-  bool transposes;  ///< `out` was turned, so a tile leaves in square boxes, each transposed
+  bool transposes;  ///< `out` was transposed, so a tile is stored in square boxes, each transposed
 };
 
-/// A consumer warp's scales for one step. With one copy of the columns' for all warps, ptxas would
-/// move them to uniform registers at once, and so wait for a load that is meant to run ahead.
+/// A consumer warp's scales for one step. Each warp has its own copy of the column scales: ptxas
+/// would move a shared copy to uniform registers at once, and so stall on a load that is meant to
+/// run ahead.
 struct alignas(16) WarpScales {
   float rows[kWarpRows];  ///< in the order of `paired_row`
   float columns[kWarpThreads / kConsumerWarps];
@@ -132,23 +136,25 @@ struct SharedMemory {
   static constexpr int kTileSlots = 2;
   static constexpr int kScaleSlots = 2;
   static constexpr int kHandoverThreads = kConsumerThreads + kWarpThreads;
-  using ScaleRing = WideRing<kScaleSlots, 1, kHandoverThreads>;
-  using OutputRing = WideRing<1, ScaleRing::kNextNumber, kHandoverThreads>;
-  /// A sparse `a` and its metadata land with a stage, but every consumer thread reads them.
-  using SparseSlots = WideRelease<Config::kASlots, OutputRing::kNextNumber, kHandoverThreads>;
+  using ScalePipeline = NamedBarrierPipeline<kScaleSlots, 1, kHandoverThreads>;
+  using OutputPipeline = NamedBarrierPipeline<1, ScalePipeline::kNextNumber, kHandoverThreads>;
+  /// A sparse `a` and its metadata arrive with a stage. Every consumer thread reads them, so they
+  /// are released separately.
+  using SparseSlots =
+      NamedBarrierRelease<Config::kASlots, OutputPipeline::kNextNumber, kHandoverThreads>;
 
   struct ColumnTerms {
     float scale;
     float bias;
   };
 
-  struct alignas(16) FinishTerms {
-    int rows;  ///< of the output, from the tile's corner on; not positive for a tile below it
+  struct alignas(16) FusionTerms {
+    int rows;  ///< left in the output from the tile's corner on; not positive for a tile below it
     int columns;
     float multiplier;  ///< for an FP8 result
   };
 
-  // Swizzled boxes come first, because their sizes keep the alignment.
+  // Swizzled boxes come first: they need the alignment, and their sizes preserve it.
   std::uint8_t a[Config::kASlots][Config::kABytes];
   std::uint8_t b[kStages][Config::kBBytes];
   std::uint8_t slices[Config::kOutputSlices][Config::kSliceBytes];
@@ -156,18 +162,18 @@ struct SharedMemory {
   uint4 metadata[Config::kASlots][Config::kMetadataPieces];
   alignas(16) ColumnTerms column_terms[Config::kTileColumns];
   float row_scales[kGemmTileRows];                              ///< in the order of `paired_row`
-  float row_biases[Config::kTakesRowBias ? kGemmTileRows : 2];  ///< the same
+  float row_biases[Config::kTakesRowBias ? kGemmTileRows : 2];  ///< in the same order
   Tile tiles[kTileSlots];
   WarpScales step_scales[kScaleSlots][Config::kHasStepScales ? kScaleSteps : 1][kConsumerWarps];
 
-  Ring<kStages> stage_ring;    ///< guards a and b
-  Ring<kTileSlots> tile_ring;  ///< guards tiles
-  ScaleRing scale_ring;        ///< guards step_scales
-  /// Full when the terms have come and the slices have left, or hold a residual. Released with new
-  /// slices, or for more of the residual.
-  OutputRing output_ring;
+  Pipeline<kStages> operand_pipeline;  ///< guards a and b
+  Pipeline<kTileSlots> tile_pipeline;  ///< guards tiles
+  ScalePipeline scale_pipeline;        ///< guards step_scales
+  /// Full when the scales and the bias have arrived, and the slices are free or hold a residual.
+  /// Consumers release it when they have filled the slices, or need more of the residual.
+  OutputPipeline output_pipeline;
 
-  FinishTerms finish_terms;
+  FusionTerms fusion_terms;
 };
 
 /// A consumer thread has two rows, eight apart. This puts them side by side, for one load.

@@ -1,11 +1,11 @@
-// A consumer warp scales its 16 rows of a tile, adds the bias and leaves them in shared memory.
-// The courier takes them from there while the next tile's main loop runs.
+// The epilogue. A consumer warp scales its 16 rows of a tile, adds the bias and stages them in
+// shared memory. The epilogue's I/O warp stores them while the next tile's main loop runs.
 #pragma once
 
 #include <algorithm>
 
 #include "cuda/gemm/config.cuh"
-#include "cuda/gemm/finisher.cuh"
+#include "cuda/gemm/fused_epilogue.cuh"
 #include "cuda/ptx/convert.cuh"
 
 namespace octavo::cuda::gemm {
@@ -18,27 +18,29 @@ class Epilogue {
   __device__ Epilogue(const Parameters& parameters, SharedMemory<Config>& shared, int consumer_warp)
       : parameters_(parameters), shared_(shared), warp_row_(consumer_warp * kWarpRows) {}
 
-  /// Each branch has its own copy of `hand_over`. A shared one would cost a move for each total.
+  /// Each branch has its own copy of `stage_tile`. A shared one would cost a move for each total.
   __device__ void run(Totals& totals) {
     if constexpr (Config::kIsSparse && Config::kAccumulation != Accumulation::fast) {
       steer_register_banks(totals);
     }
-    shared_.output_ring.wait_until_full(at_);
-    if constexpr (Config::kFinishes) {
+    shared_.output_pipeline.wait_until_full(at_);
+    if constexpr (Config::kHasFusion) {
       apply_terms(totals);
-      Finisher<Config>(parameters_.job.finish, shared_, warp_row_).run(totals, at_);
-      visit_dtype(parameters_.job.out.dtype, [&]<typename Out>(Out) { hand_over<Out>(totals); });
+      FusedEpilogue<Config>(parameters_.job.fusion, shared_, warp_row_).run(totals, at_);
+      Config::visit_output(parameters_.job.out.dtype,
+                           [&]<typename Out>(Out) { stage_tile<Out>(totals); });
     } else if (parameters_.has_terms) {
       apply_terms(totals);
-      visit_float(parameters_.job.out.dtype, [&]<typename Out>(Out) { hand_over<Out>(totals); });
+      visit_float(parameters_.job.out.dtype, [&]<typename Out>(Out) { stage_tile<Out>(totals); });
     } else {
-      visit_float(parameters_.job.out.dtype, [&]<typename Out>(Out) { hand_over<Out>(totals); });
+      visit_float(parameters_.job.out.dtype, [&]<typename Out>(Out) { stage_tile<Out>(totals); });
     }
   }
 
  private:
-  /// Never runs. But a pair that is stored starts in an even register, so this puts each total in
-  /// the other bank than its sum. In a dense product ptxas finds that by itself.
+  /// A hint for register allocation, whose stores never run. A stored pair must start in an even
+  /// register, which puts each total in the other register bank than its sum. For a dense GEMM
+  /// ptxas finds that by itself.
   __device__ void steer_register_banks(const Totals& totals) const {
     if (parameters_.a_box_rows >= 0) return;
 #pragma unroll
@@ -75,9 +77,10 @@ class Epilogue {
     }
   }
 
-  /// From `Column` on. A tile that is larger than the slices takes several rounds.
+  /// Writes the totals from `Column` on into the output slices. A tile that is larger than the
+  /// slices takes several rounds.
   template <typename Out, int Column = 0>
-  __device__ void hand_over(const Totals& totals) {
+  __device__ void stage_tile(const Totals& totals) {
     constexpr int kSliceColumns = kSwizzleRowBytes / sizeof(Out);
     constexpr int kSlices = std::min(Config::kOutputSlices, Config::kTileColumns / kSliceColumns);
     const auto values = [&](int slice) { return &totals[(Column + slice * kSliceColumns) / 2]; };
@@ -85,21 +88,21 @@ class Epilogue {
       return &shared_.slices[slice][warp_row_ * kSwizzleRowBytes];
     };
     if constexpr (Fp8<Out>) {
-      const float multiplier = shared_.finish_terms.multiplier;
+      const float multiplier = shared_.fusion_terms.multiplier;
 #pragma unroll
       for (int i = 0; i < kSlices; ++i) stage_codes<Out>(own_rows(i), values(i), multiplier);
-    } else if (!Config::kFinishes && parameters_.transposes) {
+    } else if (!Config::kHasFusion && parameters_.transposes) {
 #pragma unroll
       for (int i = 0; i < kSlices; ++i) stage_transposed<Out>(shared_.slices[i], values(i));
     } else {
 #pragma unroll
       for (int i = 0; i < kSlices; ++i) stage<Out>(own_rows(i), values(i));
     }
-    shared_.output_ring.release(at_);
+    shared_.output_pipeline.release(at_);
     at_.advance();
     if constexpr (Column + kSlices * kSliceColumns < Config::kTileColumns) {
-      shared_.output_ring.wait_until_full(at_);
-      hand_over<Out, Column + kSlices * kSliceColumns>(totals);
+      shared_.output_pipeline.wait_until_full(at_);
+      stage_tile<Out, Column + kSlices * kSliceColumns>(totals);
     }
   }
 
@@ -116,7 +119,7 @@ class Epilogue {
         *reinterpret_cast<float2*>(upper) = {v[0] + 0.0F, v[1] + 0.0F};
         *reinterpret_cast<float2*>(upper + kLowerPairBytes) = {v[2] + 0.0F, v[3] + 0.0F};
       } else {
-        ptx::store_matrices(rows + matrix_row_offset(lane, byte), pack<Out>(v));
+        ptx::stmatrix(rows + matrix_row_offset(lane, byte), pack<Out>(v));
       }
     }
   }
@@ -131,7 +134,8 @@ class Epilogue {
     }
   }
 
-  /// The slice is then a stack of square boxes, and the warp's rows are columns in one of them.
+  /// Stages a transposed output. The slice is a stack of square boxes, and the warp's rows become
+  /// columns in one of them.
   template <typename Out>
   __device__ void stage_transposed(std::uint8_t* slice, const float* values) const {
     constexpr int kSide = kSwizzleRowBytes / sizeof(Out);
@@ -151,8 +155,7 @@ class Epilogue {
       std::uint8_t* const first = place(lane / 8 % 2 * 8, lane / 16 * 8 + lane % 8);
 #pragma unroll
       for (int column = 0; column < kSide; column += 2 * kGroupColumns) {
-        ptx::store_matrices_transposed(first + column * kSwizzleRowBytes,
-                                       pack<Out>(values + column / 2));
+        ptx::stmatrix_trans(first + column * kSwizzleRowBytes, pack<Out>(values + column / 2));
       }
     }
   }
@@ -166,7 +169,7 @@ class Epilogue {
   const Parameters& parameters_;
   SharedMemory<Config>& shared_;
   int warp_row_;
-  RingPosition<1> at_;
+  PipelineState<1> at_;
 };
 
 }  // namespace octavo::cuda::gemm

@@ -1,4 +1,4 @@
-// One compiled kernel of the skeleton.
+// One compiled instance of the GEMM kernel.
 #pragma once
 
 #include "cuda/gemm/kernel.cuh"
@@ -35,8 +35,8 @@ Instance dense_instance_for(const GemmJob& job) {
   return instance_for_accumulation<TileColumns, E4M3, E4M3, Kind>(mode);
 }
 
-// These are compiled apart, so that the tables build at once.
+// These have their own source files, so that the instances compile in parallel.
 Instance sparse_instance_for(const GemmJob& job);
-Instance finishing_instance_for(const GemmJob& job);
+Instance fused_instance_for(const GemmJob& job);
 
 }  // namespace octavo::cuda

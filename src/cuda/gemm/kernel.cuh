@@ -1,53 +1,54 @@
-// The GEMM skeleton: one persistent block for each multiprocessor, whose warps have fixed roles.
+// The GEMM kernel: one persistent block for each multiprocessor, whose warps have fixed roles.
 //
-//   scheduler       --tile_ring-->   every other warp of the cluster
-//   operand loader  --stage_ring-->  main loop, in two consumer warpgroups
-//   scale loader    --scale_ring-->  main loop
-//   courier        <--output_ring--> epilogue, in the same warps
+//   tile scheduler   --tile_pipeline---->  every other warp of the cluster
+//   operand loader   --operand_pipeline->  main loop, in two consumer warpgroups
+//   scale loader     --scale_pipeline--->  main loop
+//   epilogue I/O    <--output_pipeline-->  epilogue, in the same consumer warps
 #pragma once
 
-#include "cuda/gemm/courier.cuh"
 #include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/epilogue_io.cuh"
 #include "cuda/gemm/loaders.cuh"
 #include "cuda/gemm/main_loop.cuh"
-#include "cuda/gemm/tile_queue.cuh"
+#include "cuda/gemm/tile_scheduler.cuh"
 
 namespace octavo::cuda::gemm {
 
-enum ProducerRole : std::uint8_t { kOperandLoader, kScaleLoader, kCourier, kScheduler };
+enum ProducerRole : std::uint8_t { kOperandLoader, kScaleLoader, kEpilogueIo, kScheduler };
 
 template <typename Config>
 __device__ void set_up(const Parameters& parameters, SharedMemory<Config>& shared) {
   const int blocks = parameters.job.plan.cluster_size;
   if (threadIdx.x == 0) {
     constexpr int kScaleLoaders = Config::kHasStepScales ? 1 : 0;
-    shared.tile_ring.init(1, (kConsumerWarps + 2 + kScaleLoaders) * blocks);
-    shared.stage_ring.init(1, kConsumerWarps * blocks);
-    shared.scale_ring.init(kWarpThreads);
-    shared.output_ring.init(2 * kWarpThreads);
-    ptx::publish_barriers();
+    shared.tile_pipeline.init(1, (kConsumerWarps + 2 + kScaleLoaders) * blocks);
+    shared.operand_pipeline.init(1, kConsumerWarps * blocks);
+    shared.scale_pipeline.init(kWarpThreads);
+    shared.output_pipeline.init(2 * kWarpThreads);
+    ptx::fence_mbarrier_init();
   } else if (threadIdx.x == kWarpThreads) {
     if (parameters.job.a.shape.columns > 0) {
-      ptx::prefetch(parameters.a_map);
-      ptx::prefetch(parameters.b_map);
+      ptx::prefetch_tensor_map(parameters.a_map);
+      ptx::prefetch_tensor_map(parameters.b_map);
     }
-    if (parameters.stores_by_tma) ptx::prefetch(parameters.out_map);
+    if (parameters.stores_by_tma) ptx::prefetch_tensor_map(parameters.out_map);
   }
   if constexpr (Config::kIsSparse) {
-    // Rows below the matrix get no metadata, and what stands in its place must be valid.
+    // No metadata is loaded for rows below the matrix, so their slots must start out valid.
     auto* const words = reinterpret_cast<std::uint32_t*>(shared.metadata);
     for (std::uint32_t i = threadIdx.x; i < sizeof(shared.metadata) / sizeof(*words);
          i += kThreads) {
       words[i] = kEmptyMetadata * 0x01010101U;
     }
-    ptx::fence_for_tma();
+    ptx::fence_proxy_async();
   }
   __syncthreads();
-  if (blocks > 1) ptx::sync_cluster();
+  if (blocks > 1) ptx::cluster_sync();
 }
 
-/// Each role waits for earlier kernels only when it must, so that the rest is done by then. The
-/// consumers never do: they touch global memory only after the courier has.
+/// Runs a producer warp. Each role waits for earlier kernels as late as it can, to overlap its
+/// set-up with them. The consumers never wait: they touch global memory only after the epilogue's
+/// I/O warp has.
 template <typename Config>
 __device__ void produce(const Parameters& parameters, SharedMemory<Config>& shared, int role) {
   if (role == kOperandLoader) {
@@ -58,10 +59,10 @@ __device__ void produce(const Parameters& parameters, SharedMemory<Config>& shar
     }
   } else if (role == kScaleLoader) {
     if constexpr (Config::kHasStepScales) load_step_scales(parameters, shared);
-  } else if (role == kCourier) {
-    Courier<Config>(parameters, shared).run();
+  } else if (role == kEpilogueIo) {
+    EpilogueIo<Config>(parameters, shared).run();
   } else {
-    hand_out_tiles(parameters, shared);
+    schedule_tiles(parameters, shared);
   }
 }
 
@@ -86,15 +87,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   set_up(parameters, shared);
   if (warp < kProducerWarps) {
-    ptx::shrink_warpgroup_registers<kProducerRegisters>();
+    ptx::setmaxnreg_dec<kProducerRegisters>();
     produce(parameters, shared, warp);
   } else {
-    ptx::grow_warpgroup_registers<kConsumerRegisters>();
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
     consume(parameters, shared, warp - kProducerWarps);
   }
   // No block may leave while its peer can still signal its barriers.
   __syncwarp();
-  if (parameters.job.plan.cluster_size > 1) ptx::sync_cluster();
+  if (parameters.job.plan.cluster_size > 1) ptx::cluster_sync();
 }
 
 }  // namespace octavo::cuda::gemm

@@ -1,7 +1,7 @@
 // The two warps that bring the main loop's inputs into shared memory.
 #pragma once
 
-#include "cuda/gemm/tile_queue.cuh"
+#include "cuda/gemm/tile_scheduler.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace octavo::cuda::gemm {
@@ -9,39 +9,39 @@ namespace octavo::cuda::gemm {
 inline constexpr std::uint16_t kBothBlocks = 0b11;
 
 __device__ inline void load_operand(bool is_read_once, void* to, const CUtensorMap& map,
-                                    ptx::BoxOrigin at, ptx::Barrier& landed) {
+                                    ptx::BoxOrigin at, ptx::Mbarrier& landed) {
   if (is_read_once) {
-    ptx::stream_box(to, map, at, landed);
+    ptx::tma_load_evict_first(to, map, at, landed);
   } else {
-    ptx::load_box(to, map, at, landed);
+    ptx::tma_load(to, map, at, landed);
   }
 }
 
-/// The blocks of a cluster need the same b, so each fetches its share for both.
+/// Loads a and b by TMA. The blocks of a cluster share b, so each loads half and multicasts it.
 template <typename Config>
 __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>& shared) {
   const bool shares_b = parameters.job.plan.cluster_size > 1;
   const int first_b_row = static_cast<int>(ptx::rank_in_cluster()) * (Config::kTileColumns / 2);
-  typename decltype(shared.stage_ring)::Position at;
+  typename decltype(shared.operand_pipeline)::State at;
   bool is_first = true;
 
   for_each_tile(shared, [&](const Tile& tile) {
     if (is_first) wait_for_earlier_kernels();
     is_first = false;
     for (int step = 0; step < tile.steps; ++step, at.advance()) {
-      shared.stage_ring.wait_until_empty(at);
+      shared.operand_pipeline.wait_until_empty(at);
       if (!ptx::elect_one()) continue;
       const int k = (tile.first_step + step) * kGemmStepLength;
-      ptx::Barrier& full = shared.stage_ring.full[at.slot];
+      ptx::Mbarrier& full = shared.operand_pipeline.full[at.slot];
       const int b_rows =
           Config::kTileColumns == kFewColumns ? parameters.b_rows : Config::kTileColumns;
-      full.arrive_expecting((parameters.a_box_rows + b_rows) * kGemmStepLength);
+      full.arrive_expect_tx((parameters.a_box_rows + b_rows) * kGemmStepLength);
       load_operand(parameters.reads_a_once, shared.a[at.slot], parameters.a_map,
                    {k, tile.a_row, tile.a_batch}, full);
       if (shares_b) {
-        ptx::multicast_box(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
-                           {k, tile.column + first_b_row, tile.b_batch}, full,
-                           std::uint16_t{kBothBlocks});
+        ptx::tma_load_multicast(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
+                                {k, tile.column + first_b_row, tile.b_batch}, full,
+                                std::uint16_t{kBothBlocks});
       } else {
         load_operand(parameters.reads_b_once, shared.b[at.slot], parameters.b_map,
                      {k, tile.column, tile.b_batch}, full);
@@ -50,14 +50,14 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
   });
 }
 
-/// The same in the stages of sparse_sum.cuh. Each block of a cluster fetches one box of b.
+/// Loads the stages of sparse_mma.cuh. Each block of a cluster multicasts one box of b.
 template <typename Config>
 __device__ void load_sparse_operands(const Parameters& parameters, SharedMemory<Config>& shared) {
   const GemmJob& job = parameters.job;
   const bool shares_b = job.plan.cluster_size > 1;
   const auto rank = static_cast<int>(ptx::rank_in_cluster());
-  typename decltype(shared.stage_ring)::Position at;
-  RingPosition<Config::kASlots> a_at;
+  typename decltype(shared.operand_pipeline)::State at;
+  PipelineState<Config::kASlots> a_at;
 
   wait_for_earlier_kernels();
   for_each_tile(shared, [&](const Tile& tile) {
@@ -71,18 +71,18 @@ __device__ void load_sparse_operands(const Parameters& parameters, SharedMemory<
       SharedMemory<Config>::SparseSlots::wait_until_released(a_at);
 #pragma unroll
       for (int stage = 0; stage < Config::kPieces; ++stage, at.advance()) {
-        shared.stage_ring.wait_until_empty(at);
+        shared.operand_pipeline.wait_until_empty(at);
         if (!ptx::elect_one()) continue;
-        ptx::Barrier& full = shared.stage_ring.full[at.slot];
+        ptx::Mbarrier& full = shared.operand_pipeline.full[at.slot];
         const int a_bytes = parameters.a_box_rows * kGemmStepLength + metadata_bytes;
-        full.arrive_expecting(Config::kBBytes + (stage == 0 ? a_bytes : 0));
+        full.arrive_expect_tx(Config::kBBytes + (stage == 0 ? a_bytes : 0));
         if (stage == 0) {
-          ptx::load_box(shared.a[a_at.slot], parameters.a_map, {k / 2, tile.a_row, tile.a_batch},
+          ptx::tma_load(shared.a[a_at.slot], parameters.a_map, {k / 2, tile.a_row, tile.a_batch},
                         full);
           if (metadata_bytes > 0) {
-            ptx::load_bytes(shared.metadata[a_at.slot],
-                            job.metadata.at(row, std::int64_t{step} * kSparseStepLength),
-                            metadata_bytes, full);
+            ptx::tma_load_1d(shared.metadata[a_at.slot],
+                             job.metadata.at(row, std::int64_t{step} * kSparseStepLength),
+                             metadata_bytes, full);
           }
         }
         const auto origin = [&](int box) {
@@ -93,11 +93,11 @@ __device__ void load_sparse_operands(const Parameters& parameters, SharedMemory<
         };
         std::uint8_t* const boxes = shared.b[at.slot];
         if (shares_b) {
-          ptx::multicast_box(boxes + rank * kSparseBoxBytes, parameters.b_map, origin(rank), full,
-                             std::uint16_t{kBothBlocks});
+          ptx::tma_load_multicast(boxes + rank * kSparseBoxBytes, parameters.b_map, origin(rank),
+                                  full, std::uint16_t{kBothBlocks});
         } else {
-          ptx::load_box(boxes, parameters.b_map, origin(0), full);
-          ptx::load_box(boxes + kSparseBoxBytes, parameters.b_map, origin(1), full);
+          ptx::tma_load(boxes, parameters.b_map, origin(0), full);
+          ptx::tma_load(boxes + kSparseBoxBytes, parameters.b_map, origin(1), full);
         }
       }
     }
@@ -115,14 +115,14 @@ __device__ inline const float* scale_of(const ScaleMap& scales, const View& oper
                    step * kGemmStepLength);
 }
 
-/// Scales travel by per-thread copies and not by TMA, so they may have any strides and alignment.
+/// Loads the step scales by `cp.async` and not by TMA, so they may have any strides and alignment.
 template <typename Config>
 __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Config>& shared) {
   constexpr int kRowsPerLane = kGemmTileRows / kWarpThreads;
   constexpr int kLanesPerWarp = kWarpThreads / kConsumerWarps;
   const GemmJob& job = parameters.job;
   const int lane = ptx::lane();
-  typename decltype(shared.scale_ring)::Position at;
+  typename decltype(shared.scale_pipeline)::State at;
 
   wait_for_earlier_kernels();
   for_each_tile(shared, [&](const Tile& tile) {
@@ -142,25 +142,25 @@ __device__ void load_step_scales(const Parameters& parameters, SharedMemory<Conf
 #pragma unroll 1
     for (int left = tile.steps * Config::kScalesPerStep; left > 0;
          left -= kScaleSteps, at.advance()) {
-      shared.scale_ring.wait_until_released(at);
+      shared.scale_pipeline.wait_until_released(at);
 #pragma unroll 1
       for (int step = 0; step < min(left, int{kScaleSteps}); ++step) {
         auto& scales = shared.step_scales[at.slot][step];
 #pragma unroll
         for (int i = 0; i < kRowsPerLane; ++i) {
-          // With few tokens this warp would hold up the steps, for rows that nobody stores.
+          // Skip rows that are never stored. With few tokens, loading them would delay the steps.
           if (Config::kTileColumns == kFewColumns &&
               i * kWarpThreads + lane >= parameters.a_box_rows)
             continue;
           WarpScales& of_warp = scales[(i * kWarpThreads + lane) / kWarpRows];
-          ptx::copy_async(&of_warp.rows[paired_row(lane % kWarpRows)], row_scales[i]);
+          ptx::cp_async(&of_warp.rows[paired_row(lane % kWarpRows)], row_scales[i]);
           row_scales[i] += job.a_step_scale.strides.column;
         }
-        ptx::copy_async(&scales[lane / kLanesPerWarp].columns[lane % kLanesPerWarp], column_scale);
+        ptx::cp_async(&scales[lane / kLanesPerWarp].columns[lane % kLanesPerWarp], column_scale);
         if (!Config::kIsSparse || later_scales-- > 0)
           column_scale += job.b_step_scale.strides.column;
       }
-      shared.scale_ring.full[at.slot].arrive_after_copies();
+      shared.scale_pipeline.full[at.slot].arrive_after_cp_async();
     }
   });
 }

@@ -1,17 +1,18 @@
-// The table of the GEMM's instances, and the launch of the one that a job asks for.
+// Picks the GEMM instance for a job, builds its parameters and launches it.
 #include "cuda/gemm/instance.cuh"
-#include "cuda/gemm/sum_splits.h"
+#include "cuda/gemm/reduce_split_k.h"
 #include "cuda/jobs.h"
 #include "cuda/runtime/tensor_map.h"
 
 namespace octavo::cuda {
 namespace {
 
-/// Four widths, three pairs of formats and three accumulations. The cluster's size and the
-/// output's type are run-time choices, because neither touches the inner loop's registers.
+/// Dense instances cover four widths, three pairs of formats and three accumulations. The cluster's
+/// size and the output's type are run-time choices, because neither touches the inner loop's
+/// registers.
 Instance instance_for(const GemmJob& job) {
   if (job.is_sparse()) return sparse_instance_for(job);
-  if (job.finish) return finishing_instance_for(job);
+  if (job.fusion) return fused_instance_for(job);
   if (job.plan.tile_columns == 256) return dense_instance_for<256>(job);
   if (job.plan.tile_columns == 192) return dense_instance_for<192>(job);
   if (job.plan.tile_columns == 128) return dense_instance_for<128>(job);
@@ -24,10 +25,11 @@ bool can_store_by_tma(const View& out) {
          out.shape.columns * element_bytes(out.dtype) % kRowAlignmentBytes == 0;
 }
 
-/// A contiguous column counts as row-major too, but only as a row can TMA store it.
+/// Whether to store the transpose. A contiguous column also counts as row-major, but TMA can store
+/// it only as a row.
 bool stores_better_transposed(const GemmJob& job, const View& out) {
   const bool is_one_column = out.shape.columns == 1 && out.strides.row == 1;
-  return reads_better_transposed(out) || (is_one_column && !job.groups && !job.finish);
+  return reads_better_transposed(out) || (is_one_column && !job.groups && !job.fusion);
 }
 
 gemm::Parameters parameters_for(const GemmJob& job) {
@@ -38,12 +40,13 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   parameters.transposes = stores_better_transposed(job, out);
   if (parameters.transposes) out = out.transposed();
   if (job.plan.splits > 1) {
-    // `sum_splits` does these.
+    // `reduce_split_k` adds to the output and applies the fusion.
     parameters.job.adds_to_out = false;
-    parameters.job.finish = {};
+    parameters.job.fusion = {};
   }
   if (job.bias.shape.batches == 1) parameters.job.bias.strides.batch = 0;
-  // TMA is slow to fill rows with zeros. Left as they are, they give results that nobody stores.
+  // Clip the boxes to the operands' rows, because TMA is slow to zero-fill. The stale rows only
+  // give results that are never stored.
   parameters.a_box_rows = static_cast<int>(std::min<std::int64_t>(job.a.shape.rows, kGemmTileRows));
   const GemmPlan& plan = job.plan;
   const bool clips_b = plan.tile_columns == kFewColumns && plan.cluster_size == 1;
@@ -53,9 +56,9 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   const bool streams = !job.groups && job.out.shape.batches == 1 && has_few_tokens(job.out.shape);
   parameters.reads_a_once = streams && job.a.shape.rows > job.b.shape.rows;
   parameters.reads_b_once = streams && !parameters.reads_a_once;
-  const Finish& finish = parameters.job.finish;
+  const EpilogueFusion& fusion = parameters.job.fusion;
   parameters.has_terms = job.row_scale || job.column_scale || job.bias.data != nullptr ||
-                         job.row_bias.data != nullptr || finish;
+                         job.row_bias.data != nullptr || fusion;
   parameters.stores_by_tma = can_store_by_tma(out);
   if (job.a.shape.columns > 0) {
     parameters.a_map = make_tensor_map(job.a, parameters.a_box_rows);
@@ -66,8 +69,8 @@ gemm::Parameters parameters_for(const GemmJob& job) {
     parameters.out_map = make_tensor_map(
         out, parameters.transposes ? kSwizzleRowBytes / element_bytes(out.dtype) : kGemmTileRows);
   }
-  if (finish.residual.data != nullptr) {
-    parameters.residual_map = make_tensor_map(finish.residual, kGemmTileRows);
+  if (fusion.residual.data != nullptr) {
+    parameters.residual_map = make_tensor_map(fusion.residual, kGemmTileRows);
   }
   return parameters;
 }
@@ -84,7 +87,7 @@ void multiply(const GemmJob& job, cudaStream_t stream) {
           .shared_bytes = instance.shared_bytes,
           .cluster_size = plan.cluster_size},
          stream, parameters);
-  if (plan.splits > 1) sum_splits(job, stream);
+  if (plan.splits > 1) reduce_split_k(job, stream);
 }
 
 }  // namespace octavo::cuda

@@ -12,7 +12,7 @@ class ScaleReader {
     float2 rows;
     float columns[Config::kColumnScales];
 
-    /// For one of the thread's totals.
+    /// The scale of one of the thread's totals.
     __device__ float of(int total) const {
       if constexpr (!Config::kHasStepScales) return 1.0F;
       return (total / 2 % 2 == 0 ? rows.x : rows.y) * columns[2 * total / Config::kScaleColumns];

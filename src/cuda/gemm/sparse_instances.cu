@@ -1,4 +1,4 @@
-// The table of the GEMM's instances for a 2:4 sparse first operand.
+// The GEMM's instances for a 2:4 sparse first operand.
 #include "cuda/gemm/instance.cuh"
 
 namespace octavo::cuda {

@@ -1,4 +1,4 @@
-// A consumer warp's place in the ring of stages.
+// A consumer warp's view of the operand pipeline.
 #pragma once
 
 #include "cuda/gemm/config.cuh"
@@ -8,20 +8,20 @@ namespace octavo::cuda::gemm {
 template <typename Config>
 class StageReader {
  public:
-  using Position = RingPosition<Config::kStages>;
+  using State = PipelineState<Config::kStages>;
 
   __device__ StageReader(SharedMemory<Config>& shared, int cluster_size)
-      : ring_(shared.stage_ring), b_(shared.b[0]), cluster_size_(cluster_size) {}
+      : pipeline_(shared.operand_pipeline), b_(shared.b[0]), cluster_size_(cluster_size) {}
 
   __device__ ptx::MatrixDescriptor b() const { return b_; }
-  __device__ void wait() const { ring_.wait_until_full(at_); }
-  /// If so, this stands for `wait`.
-  __device__ bool has_landed() const { return ring_.is_full(at_); }
+  __device__ void wait() const { pipeline_.wait_until_full(at_); }
+  /// Tests the full barrier without blocking. If it is true, `wait` can be skipped.
+  __device__ bool has_landed() const { return pipeline_.is_full(at_); }
 
-  /// Returns the stage that it leaves. Descriptors move on here, while the tensor cores work:
-  /// worked out from the slot, they would delay each step's first `wgmma`.
-  __device__ Position advance() {
-    const Position left = at_;
+  /// Moves to the next stage, and returns the previous one. The descriptor is advanced here, while
+  /// the tensor cores work: computing it from the slot would delay each step's first `wgmma`.
+  __device__ State advance() {
+    const State left = at_;
     at_.advance();
     b_ = b_.moved(Config::kBBytes, at_.last_move());
     return left;
@@ -29,20 +29,20 @@ class StageReader {
 
   __device__ int last_move() const { return at_.last_move(); }
 
-  /// Once the tensor cores are done with it. One lane speaks for the warp, to each block that fills
-  /// the stage.
-  __device__ void release(Position stage) const {
-    if (ptx::lane() < cluster_size_) ring_.release_to(stage, ptx::lane());
+  /// Releases a stage that the tensor cores are done with. For each block that fills the stage, one
+  /// lane arrives for the whole warp.
+  __device__ void release(State stage) const {
+    if (ptx::lane() < cluster_size_) pipeline_.release_to(stage, ptx::lane());
   }
 
  private:
-  Ring<Config::kStages>& ring_;
+  Pipeline<Config::kStages>& pipeline_;
   ptx::MatrixDescriptor b_;
   int cluster_size_;
-  Position at_;
+  State at_;
 };
 
-/// A consumer warp's warpgroup has these rows of the first slot of `a`.
+/// The descriptor of the rows that this warp's warpgroup takes from the first slot of `a`.
 template <typename Config>
 __device__ ptx::MatrixDescriptor first_rows_of_a(const SharedMemory<Config>& shared, int warp) {
   return ptx::MatrixDescriptor(

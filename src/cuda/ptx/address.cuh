@@ -9,7 +9,7 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// The same place in the shared memory of block `rank` of the cluster.
+/// The address that corresponds to `pointer` in the shared memory of block `rank` of the cluster.
 __device__ inline std::uint32_t peer_address(const void* pointer, std::uint32_t rank) {
   std::uint32_t address = 0;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -18,9 +18,9 @@ __device__ inline std::uint32_t peer_address(const void* pointer, std::uint32_t 
   return address;
 }
 
-/// Keeps the compiler from working a pointer to global memory out again at each use.
+/// Keeps a pointer to global memory in registers, or the compiler recomputes it at each use.
 template <typename T>
-__device__ inline void settle_global(T*& pointer) {
+__device__ inline void materialize_global(T*& pointer) {
   asm("" : "+l"(pointer));
   __builtin_assume(__isGlobal(pointer));
 }

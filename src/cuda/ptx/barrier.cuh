@@ -1,4 +1,4 @@
-// A barrier in shared memory. A phase ends when its arrivals and its expected bytes are all in.
+// An mbarrier in shared memory. A phase completes when all its arrivals and expected bytes are in.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace octavo::cuda::ptx {
 
-class Barrier {
+class Mbarrier {
  public:
   __device__ std::uint64_t* handle() { return &state_; }
 
@@ -16,34 +16,34 @@ class Barrier {
 
   __device__ void arrive() { ::cuda::ptx::mbarrier_arrive(&state_); }
 
-  __device__ void arrive_expecting(std::uint32_t bytes) {
+  __device__ void arrive_expect_tx(std::uint32_t bytes) {
     ::cuda::ptx::mbarrier_arrive_expect_tx(::cuda::ptx::sem_release, ::cuda::ptx::scope_cta,
                                            ::cuda::ptx::space_shared, &state_, bytes);
   }
 
-  /// Adds bytes to the phase without arriving. An arrival must still be to come.
-  __device__ void expect(std::uint32_t bytes) {
+  /// Adds expected bytes to the phase without arriving. At least one arrival must still be pending.
+  __device__ void expect_tx(std::uint32_t bytes) {
     asm volatile(
         "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
   }
 
-  /// Arrives once this thread's earlier `copy_async` calls have landed.
-  __device__ void arrive_after_copies() { ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
+  /// Arrives once this thread's earlier `cp_async` copies have completed.
+  __device__ void arrive_after_cp_async() { ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
 
-  /// Says "done reading" to block `rank`. CCCL's form releases at cluster scope, which costs a
-  /// fence of all memory that such a signal has no use for.
-  __device__ void arrive_in(std::uint32_t rank) {
+  /// Arrives at this barrier in block `rank`, to say "done reading". CCCL's form releases at
+  /// cluster scope, which costs a full memory fence that such a signal doesn't need.
+  __device__ void arrive_remote(std::uint32_t rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
                  : "memory");
   }
 
-  /// Writes pieces of 16 bytes to `slot` in block `rank`, and makes that one arrival at its
-  /// barrier.
+  /// Writes `message` to `slot` in block `rank`, 16 bytes at a time, and counts as one arrival at
+  /// that block's barrier.
   template <typename Message>
     requires(alignof(Message) == sizeof(int4))
-  __device__ void send_to(std::uint32_t rank, Message& slot, const Message& message) {
+  __device__ void st_async(std::uint32_t rank, Message& slot, const Message& message) {
     int4 pieces[sizeof(Message) / sizeof(int4)];
     memcpy(pieces, &message, sizeof(message));
     const std::uint32_t barrier = peer_address(this, rank);
@@ -63,7 +63,7 @@ class Barrier {
   }
 
   /// Writes a word to `slot` in block `rank`, whose barrier expects its 4 bytes.
-  __device__ void send_to(std::uint32_t rank, std::uint32_t* slot, std::uint32_t word) {
+  __device__ void st_async(std::uint32_t rank, std::uint32_t* slot, std::uint32_t word) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
             peer_address(slot, rank)),
@@ -71,21 +71,21 @@ class Barrier {
         : "memory");
   }
 
-  /// Whether `wait` would return at once. If so, this stands for it.
-  __device__ bool has_ended(std::uint32_t parity) {
+  /// Whether `wait` would return at once. If so, it can be skipped.
+  __device__ bool test_wait(std::uint32_t parity) {
     return ::cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
   }
 
-  /// Returns when the phase of this parity has ended. Parity 1 counts as ended at the start.
+  /// Returns when the phase of this parity has completed. Parity 1 starts as completed.
   __device__ void wait(std::uint32_t parity) {
 #ifdef OCTAVO_CHECKED
     // After some seconds a store to address 0 ends the kernel. `trap` would make ptxas spill the
     // GEMM's sums, and printf would serialise its wgmma.
-    constexpr long long kPatienceClocks = 1LL << 33;
+    constexpr long long kTimeoutClocks = 1LL << 33;
     if (::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) return;
     const long long start = clock64();
     while (!::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
-      if (clock64() - start > kPatienceClocks) asm volatile("st.global.u32 [%0], 0;" ::"l"(0ULL));
+      if (clock64() - start > kTimeoutClocks) asm volatile("st.global.u32 [%0], 0;" ::"l"(0ULL));
     }
 #else
     while (!::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
@@ -97,18 +97,18 @@ class Barrier {
   std::uint64_t state_;
 };
 
-/// One of the block's 15 numbered barriers, for `threads` in whole warps. It ends when that many
-/// have arrived or waited.
-__device__ inline void arrive_at(std::uint32_t number, std::uint32_t threads) {
+/// Arrives at one of the block's 15 named barriers. It completes when `threads` threads, in whole
+/// warps, have arrived or waited.
+__device__ inline void named_barrier_arrive(std::uint32_t number, std::uint32_t threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-__device__ inline void wait_at(std::uint32_t number, std::uint32_t threads) {
+__device__ inline void named_barrier_sync(std::uint32_t number, std::uint32_t threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-/// Shows initialised barriers to TMA and to the cluster. A barrier over all threads must follow.
-__device__ inline void publish_barriers() {
+/// Makes new mbarriers visible to TMA and the cluster. A barrier over all threads must follow.
+__device__ inline void fence_mbarrier_init() {
   ::cuda::ptx::fence_mbarrier_init(::cuda::ptx::sem_release, ::cuda::ptx::scope_cluster);
 }
 

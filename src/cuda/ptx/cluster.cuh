@@ -1,4 +1,4 @@
-// A block's place in its cluster. A launch without clusters has clusters of one.
+// Thread block clusters. A launch without clusters has clusters of one block.
 #pragma once
 
 #include <cstdint>
@@ -13,14 +13,14 @@ __device__ inline std::uint32_t cluster_index() { return ::cuda::ptx::get_sreg_c
 
 /// A barrier over all threads of the cluster, in two halves. It orders no memory but the
 /// initialisation of barriers.
-__device__ inline void arrive_in_cluster() {
+__device__ inline void cluster_arrive() {
   ::cuda::ptx::barrier_cluster_arrive(::cuda::ptx::sem_relaxed);
 }
-__device__ inline void wait_for_cluster() { ::cuda::ptx::barrier_cluster_wait(); }
+__device__ inline void cluster_wait() { ::cuda::ptx::barrier_cluster_wait(); }
 
-__device__ inline void sync_cluster() {
-  arrive_in_cluster();
-  wait_for_cluster();
+__device__ inline void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
 }
 
 }  // namespace octavo::cuda::ptx

@@ -8,7 +8,7 @@
 
 namespace octavo::cuda::ptx {
 
-/// `first` goes in the low half, which comes first in memory.
+/// Rounds two floats to T and packs them. `first` goes in the low half, the first in memory.
 template <typename T>
 __device__ inline auto pack_pair(float first, float second) {
   std::conditional_t<Fp8<T>, std::uint16_t, std::uint32_t> pair = 0;
@@ -32,13 +32,13 @@ __device__ inline std::uint32_t join(std::uint16_t low, std::uint16_t high) {
 }
 
 /// As `__byte_perm`, but without its masking: each nibble of `sources` must be below 8.
-__device__ inline std::uint32_t permute(std::uint32_t a, std::uint32_t b, std::uint32_t sources) {
+__device__ inline std::uint32_t prmt(std::uint32_t a, std::uint32_t b, std::uint32_t sources) {
   std::uint32_t word = 0;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(sources));
   return word;
 }
 
-/// Two codes as two float16 values, which is exact.
+/// Converts two FP8 codes to two float16 values, exactly.
 template <Fp8 T>
 __device__ inline std::uint32_t widen_pair(std::uint16_t codes) {
   std::uint32_t halves = 0;

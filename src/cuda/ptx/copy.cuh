@@ -19,19 +19,20 @@ struct BoxOrigin {
   int batch;
 };
 
-__device__ inline void prefetch(const CUtensorMap& map) {
+__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/// What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
-__device__ inline void load_box(void* to, const CUtensorMap& map, BoxOrigin at, Barrier& landed) {
+/// Loads a box by TMA. Elements outside the tensor arrive as zeros, which the barrier counts too.
+__device__ inline void tma_load(void* to, const CUtensorMap& map, BoxOrigin at, Mbarrier& landed) {
   const int coordinates[] = {at.column, at.row, at.batch};
   ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, to, &map,
                                     coordinates, landed.handle());
 }
 
-/// The same for what is read only once, and so is the first to leave the L2 cache.
-__device__ inline void stream_box(void* to, const CUtensorMap& map, BoxOrigin at, Barrier& landed) {
+/// A `tma_load` of data that is read only once, which the L2 cache then evicts first.
+__device__ inline void tma_load_evict_first(void* to, const CUtensorMap& map, BoxOrigin at,
+                                            Mbarrier& landed) {
   std::uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
@@ -42,39 +43,38 @@ __device__ inline void stream_box(void* to, const CUtensorMap& map, BoxOrigin at
       : "memory");
 }
 
-/// Like `load_box`, but into each block of the cluster whose bit is set in `ranks`, and onto its
-/// barrier.
-__device__ inline void multicast_box(void* to, const CUtensorMap& map, BoxOrigin at,
-                                     Barrier& landed, std::uint16_t ranks) {
+/// A `tma_load` into each block of the cluster whose bit is set in `ranks`, and onto its barrier.
+__device__ inline void tma_load_multicast(void* to, const CUtensorMap& map, BoxOrigin at,
+                                          Mbarrier& landed, std::uint16_t ranks) {
   const int coordinates[] = {at.column, at.row, at.batch};
   ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, to, &map,
                                     coordinates, landed.handle(), ranks);
 }
 
-/// Contiguous bytes, in multiples of 16.
-__device__ inline void load_bytes(void* to, const void* from, std::uint32_t bytes,
-                                  Barrier& landed) {
+/// A bulk load of contiguous bytes, a multiple of 16.
+__device__ inline void tma_load_1d(void* to, const void* from, std::uint32_t bytes,
+                                   Mbarrier& landed) {
   ::cuda::ptx::cp_async_bulk(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, to, from, bytes,
                              landed.handle());
 }
 
-/// Clipped at the tensor's edge.
-__device__ inline void store_box(const CUtensorMap& map, BoxOrigin at, const void* from) {
+/// Stores a box by TMA, clipped at the tensor's edge.
+__device__ inline void tma_store(const CUtensorMap& map, BoxOrigin at, const void* from) {
   const int coordinates[] = {at.column, at.row, at.batch};
   ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_global, ::cuda::ptx::space_shared, &map,
                                     coordinates, from);
 }
 
-/// The same, but adds to what is there, in the map's element type.
-__device__ inline void add_box(const CUtensorMap& map, BoxOrigin at, const void* from) {
+/// A `tma_store` that adds to global memory, in the map's element type.
+__device__ inline void tma_reduce_add(const CUtensorMap& map, BoxOrigin at, const void* from) {
   const int coordinates[] = {at.column, at.row, at.batch};
   ::cuda::ptx::cp_reduce_async_bulk_tensor(::cuda::ptx::space_global, ::cuda::ptx::space_shared,
                                            ::cuda::ptx::op_add, &map, coordinates, from);
 }
 
-/// The same for one element from a register.
+/// Atomically adds one element to global memory.
 template <typename T>
-__device__ inline void add_to(T* to, T value) {
+__device__ inline void red_add(T* to, T value) {
   if constexpr (std::is_same_v<T, float>) {
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
   } else if constexpr (std::is_same_v<T, Float16>) {
@@ -84,31 +84,32 @@ __device__ inline void add_to(T* to, T value) {
   }
 }
 
-__device__ inline void commit_stores() { ::cuda::ptx::cp_async_bulk_commit_group(); }
+__device__ inline void tma_store_commit() { ::cuda::ptx::cp_async_bulk_commit_group(); }
 
 /// Returns when the stores that this thread has committed have read their shared memory.
-__device__ inline void wait_for_stores_to_read() {
+__device__ inline void tma_store_wait() {
   ::cuda::ptx::cp_async_bulk_wait_group_read(::cuda::ptx::n32_t<0>{});
 }
 
-/// Shows TMA the ordinary writes to shared memory that this thread has made, or has waited for.
-__device__ inline void fence_for_tma() {
+/// Makes visible to TMA the ordinary writes to shared memory that this thread made or waited for.
+__device__ inline void fence_proxy_async() {
   ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared);
 }
 
-/// One float from global to shared memory, without a register or a wait.
-__device__ inline void copy_async(float* to, const float* from) {
+/// Copies one float from global to shared memory, without a register or a wait.
+__device__ inline void cp_async(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
 
-/// The same for 16 bytes. Unless `exists`, nothing is read and they are zero.
-__device__ inline void copy_async(uint4* to, const uint4* from, bool exists) {
+/// Copies 16 bytes from global to shared memory. If `exists` is false, it reads nothing and writes
+/// zeros.
+__device__ inline void cp_async(uint4* to, const uint4* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(exists ? 16 : 0)
                : "memory");
 }
 
-__device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace octavo::cuda::ptx

@@ -29,7 +29,7 @@ class Packed {
     }
   }
 
-  /// From bits, because ptxas would convert and pack `all` again at each use.
+  /// Built from bits, because ptxas would repeat the conversion in `all` at each use.
   __device__ static Word infinities() {
     if constexpr (kIsPair) {
       return kOnes * (T::kLargestCode + 1);
@@ -38,7 +38,7 @@ class Packed {
     }
   }
 
-  /// A mask, which is clear where either is NaN.
+  /// The mask of a >= b, which is clear where either is NaN.
   __device__ static Word at_least(Word a, Word b) {
     if constexpr (kIsPair) {
       return __hge2_mask(in(a), in(b));
@@ -47,7 +47,7 @@ class Packed {
     }
   }
 
-  /// Where one is NaN, the other.
+  /// The minimum. Where one is NaN, it gives the other.
   __device__ static Word smaller(Word a, Word b) {
     if constexpr (kIsPair) {
       return out(__hmin2(in(a), in(b)));
@@ -81,8 +81,8 @@ class Packed {
   __device__ static Word out(const Native& value) { return reinterpret_cast<const Word&>(value); }
 };
 
-/// To two units of the last place.
-__device__ inline float approximate_root(float x) {
+/// The square root, to within two ulps.
+__device__ inline float sqrt_approx(float x) {
   float root = 0;
   asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));
   return root;

@@ -14,7 +14,7 @@ namespace ptx {
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
-/// Lane 0's. The shuffles prove to the compiler that the value can live in uniform registers.
+/// Broadcasts lane 0's value. The shuffles show the compiler that it can live in uniform registers.
 template <typename Words>
 __device__ inline Words uniform(Words value) {
   constexpr int kWordBytes = 4;
@@ -35,27 +35,27 @@ __device__ inline bool elect_one() {
 }
 
 template <int Registers>
-__device__ inline void shrink_warpgroup_registers() {
+__device__ inline void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// Blocks until another warpgroup has given them up.
+/// Raises the warpgroup's register count. Blocks until another warpgroup has given up enough.
 template <int Registers>
-__device__ inline void grow_warpgroup_registers() {
+__device__ inline void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// Four matrices of 8 rows of 16 bytes. Lane l names row l % 8 of matrix l / 8, and holds word l %
-/// 4 of row l / 4 of each.
-__device__ inline void store_matrices(void* row, uint4 words) {
+/// Stores four 8×8 matrices of 16-bit values from registers into shared memory. Lane l gives the
+/// address of row l % 8 of matrix l / 8, and holds word l % 4 of row l / 4 of each.
+__device__ inline void stmatrix(void* row, uint4 words) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
       "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
       : "memory");
 }
 
-/// The way back.
-__device__ inline uint4 load_matrices(const void* row) {
+/// Loads four 8×8 matrices from shared memory into registers, in the layout of `stmatrix`.
+__device__ inline uint4 ldmatrix(const void* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
@@ -64,8 +64,8 @@ __device__ inline uint4 load_matrices(const void* row) {
   return words;
 }
 
-/// As `store_matrices`, but each matrix is transposed on its way.
-__device__ inline void store_matrices_transposed(void* row, uint4 words) {
+/// As `stmatrix`, but transposes each matrix.
+__device__ inline void stmatrix_trans(void* row, uint4 words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)

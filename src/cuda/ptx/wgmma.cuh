@@ -14,10 +14,11 @@ namespace octavo::cuda::ptx {
 
 inline constexpr int kWgmmaRows = 64;
 inline constexpr int kWgmmaDepth = 32;
-/// A 2:4 sparse `a` has as many codes, for twice the depth.
+/// A 2:4 sparse `a` covers twice the depth with the same number of codes.
 inline constexpr int kSparseWgmmaDepth = 2 * kWgmmaDepth;
 
-/// Rows of 128 bytes in shared memory, in the 128-byte swizzle, starting on a multiple of 1024.
+/// A `wgmma` descriptor for rows of 128 bytes in shared memory, in the 128-byte swizzle, starting
+/// on a multiple of 1024.
 class MatrixDescriptor {
  public:
   __device__ explicit MatrixDescriptor(const void* first_row)
@@ -41,9 +42,9 @@ class MatrixDescriptor {
   std::uint32_t start_;
 };
 
-/// The wait names no registers, so without this the compiler could move their uses across it.
+/// Keeps uses of the accumulators from moving across `wgmma_wait`, which names no registers.
 template <int Count>
-__device__ inline void pin(float (&sums)[Count]) {
+__device__ inline void fence_operand(float (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
@@ -100,7 +101,7 @@ __device__ inline void wgmma_wait() {
   } else {                                         \
     OCTAVO_WGMMA(columns, count, "e4m3.e4m3");     \
   }
-// Inputs are numbered after the sums, so the caller names them.
+// Input operands are numbered after the sums, so the caller passes their numbers.
 #define OCTAVO_SPARSE_WGMMA(columns, count, b_type, operands, ...)                    \
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %2, 0;\n"                        \
                "wgmma.mma_async.sp.sync.aligned.m64n" #columns "k64.f32.e4m3." b_type \
@@ -145,7 +146,7 @@ __device__ inline void sparse_wgmma(float (&sums)[128], MatrixDescriptor a, std:
   OCTAVO_SPARSE_WGMMA_TYPES(256, 128, "%131, %1, %0", "l"(a.bits()))
 }
 
-/// Half as wide, and with a's codes as `load_matrices` gives a warp's 16 rows of 32.
+/// Half as wide, with `a` in registers: a warp's 16 rows of 32 codes, as `ldmatrix` gives them.
 template <Fp8 B>
 __device__ inline void sparse_wgmma(float (&sums)[64], uint4 a, std::uint32_t metadata,
                                     MatrixDescriptor b, bool accumulate) {

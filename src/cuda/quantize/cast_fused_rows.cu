@@ -1,9 +1,9 @@
-// The row cast with a normalization, a gated product or a gather before it, all in the same
-// registers.
+// The row cast with a norm, an activation or a gather before it, all in the same registers.
 #include "cuda/jobs.h"
 #include "cuda/quantize/counter_reset.cuh"
-#include "cuda/quantize/pruning_tally.cuh"
+#include "cuda/quantize/pruning_counter.cuh"
 #include "cuda/quantize/regular_row.cuh"
+#include "cuda/quantize/row_norm.cuh"
 #include "cuda/quantize/row_reduction.cuh"
 
 namespace octavo::cuda {
@@ -14,30 +14,20 @@ inline constexpr int kChunks = kFusedBytesPerThread / sizeof(Chunk<In>);
 template <typename In>
 using Row = RegularRow<kChunks<In>>;
 
-template <typename In>
+template <typename Config>
 struct Normalized {
-  using Source = RmsNorm;
-  static_assert(kMostNormColumns <= kMaxRowCastThreads * kChunks<In> * kChunkLength,
-                "the sum of squares stays within a block");
+  using In = Config::In;
+  using Source = RowNorm;
 
-  __device__ static auto compute(const RmsNorm& norm, const Row<In>& row) {
-    __shared__ RowReduction<Sum> row_sum;
+  __device__ static auto compute(const RowNorm& norm, const Row<In>& row) {
     auto x = row.template load<In>(norm.x);
-    float squares = 0;
+    const RowStatistics statistics = measure_row<Config::kIsBasic>(norm, row, x);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks<In>; ++chunk) {
-#pragma unroll
-      for (int i = 0; i < kChunkLength; ++i) squares = fmaf(x[chunk][i], x[chunk][i], squares);
-      x[chunk].keep_packed();
-    }
-    const float mean = row_sum.in_block(squares) / static_cast<float>(norm.x.shape.columns);
-    const float inverse_rms = rsqrtf(mean + norm.epsilon);
-    if (row.leads()) norm.inverse_rms[row.index()] = inverse_rms;
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks<In>; ++chunk) {
-      const Chunk<In> weight = row.at(0).template load_chunk<In>(norm.weight, chunk);
-      x[chunk] = Chunk<In>::from(
-          [&](int i) { return x[chunk][i] * inverse_rms * (norm.weight_offset + weight[i]); });
+      // Chunks past the row's end must stay zero for the amax. A basic norm leaves them so.
+      if (!Config::kIsBasic && !row.has_chunk(chunk)) continue;
+      const Affine<Config> affine(norm, row.column_of(chunk), row.has_chunk(chunk));
+      x[chunk] = affine.template normalize<In>(x[chunk], statistics);
     }
     return x;
   }
@@ -61,20 +51,20 @@ struct Gated {
   }
 };
 
-template <typename In>
-struct Gated<In, Activation::relu2> {
+template <typename In, Activation Kind>
+struct Ungated {
   using Source = GatedProduct;
 
   __device__ static auto compute(const GatedProduct& product, const Row<In>& row) {
+    constexpr bool kCounts = Kind == Activation::relu2;
     auto x = row.template load<In>(product.gate);
-    PruningTally tally;
+    PruningCounter counter;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks<In>; ++chunk) {
-      tally.add(x[chunk]);
-      x[chunk] =
-          Chunk<In>::from([&](int i) { return activate<Activation::relu2>(x[chunk][i]).value; });
+      if (kCounts) counter.add(x[chunk]);
+      x[chunk] = Chunk<In>::from([&](int i) { return activate<Kind>(x[chunk][i]).value; });
     }
-    tally.deliver(product.counts, row.index());
+    if (kCounts) counter.flush(product.counts, row.index());
     return x;
   }
 };
@@ -96,16 +86,16 @@ struct Parameters {
   int cluster_size;
 };
 
-template <typename In, typename Formula>
+template <typename In, typename RowSource>
 __global__ void __launch_bounds__(kMaxRowCastThreads, 1) cast_fused_rows_kernel(
-    const __grid_constant__ Parameters<typename Formula::Source> parameters) {
+    const __grid_constant__ Parameters<typename RowSource::Source> parameters) {
   __shared__ RowReduction<Largest> row_amax;
   const auto& job = parameters.job;
   const Row<In> row(parameters.spread.own(blockIdx.x, kChunks<In>), parameters.columns);
   if (parameters.cluster_size > 1) row_amax.expect_cluster();
 
   wait_for_earlier_kernels();
-  const auto values = Formula::compute(job.source, row);
+  const auto values = RowSource::compute(job.source, row);
   reset_counters(job.reset);
   if (job.values.data != nullptr) return row.store(values, job.values);
 
@@ -116,27 +106,29 @@ __global__ void __launch_bounds__(kMaxRowCastThreads, 1) cast_fused_rows_kernel(
   row.cast(values, scaling.multiplier, job.form.codes);
 }
 
-template <typename In, typename Formula, typename Source>
+template <typename In, typename RowSource, typename Source>
 void launch_rows(const FusedRowJob<Source>& job, Shape shape, cudaStream_t stream) {
   const RowSpread spread(shape, job.plan);
   Grid grid = spread.grid();
   if (job.values.data == nullptr) grid.cluster_size = static_cast<int>(job.plan.blocks_per_row);
-  launch(cast_fused_rows_kernel<In, Formula>, grid, stream,
+  launch(cast_fused_rows_kernel<In, RowSource>, grid, stream,
          {job, spread, shape.columns, grid.cluster_size});
 }
 
 }  // namespace
 
-void cast_normalized(const FusedRowJob<RmsNorm>& job, cudaStream_t stream) {
-  visit_float(job.source.x.dtype, [&]<typename In>(In) {
-    launch_rows<In, Normalized<In>>(job, job.source.x.shape, stream);
+void cast_normalized(const FusedRowJob<RowNorm>& job, cudaStream_t stream) {
+  visit_norm(job.source, {}, [&]<typename Config>(Config) {
+    launch_rows<typename Config::In, Normalized<Config>>(job, job.source.x.shape, stream);
   });
 }
 
 void cast_gated(const FusedRowJob<GatedProduct>& job, cudaStream_t stream) {
+  const Shape shape = job.source.gate.shape;
   visit_float(job.source.gate.dtype, [&]<typename In>(In) {
     visit_activation(job.source.activation, [&]<Activation Kind>() {
-      launch_rows<In, Gated<In, Kind>>(job, job.source.gate.shape, stream);
+      if (job.source.has_up()) return launch_rows<In, Gated<In, Kind>>(job, shape, stream);
+      launch_rows<In, Ungated<In, Kind>>(job, shape, stream);
     });
   });
 }

@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
     return count_inside(first, share.exists ? columns : -kChunkLength,
                         (Count * kWarpThreads + 1) * kChunkLength);
   };
-  // Only long rows fill the registers. A constant then puts every offset into its instruction.
+  // Only long rows take the most bytes per thread, and they use whole warps. A constant lane count
+  // makes every offset an immediate.
   constexpr bool kIsLong = kThreadBytes<In, Count> == kMaxRowCastBytesPerThread;
   const std::int64_t stride = Regular ? 1 : job.x.strides.column;
   const In* const from = job.x.at<const In>(share.batch, share.row, 0) + first * stride;
@@ -43,12 +44,12 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
   Out* const to = form.codes.at<Out>(share.batch, share.row, 0) + first;
   const int codes_remaining = remaining(shape.columns);
   const RowScaling scaling(job, share, parameters.launch.cluster_size, row_amax);
-  // A small cast is all latency, so its addresses are worked out before the wait. The L2 cache is
-  // coherent, so it can be filled here too.
+  // A small cast is bound by latency, so compute its addresses before waiting for earlier kernels.
+  // The L2 cache is coherent, so prefetching here is safe too.
   if constexpr (kThreadBytes<In, Count> == kMinRowCastBytesPerThread) {
     asm volatile("" ::"l"(from), "l"(to), "r"(codes_remaining));
     run.prefetch(from, stride);
-    scaling.pin();
+    scaling.materialize_addresses();
   }
 
   wait_for_earlier_kernels();
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
     run.turn_infinities_to_nan();
   } else {
     multiplier = scaling.find_multiplier([&] { return run.largest_magnitude(); });
-    if (job.only_measures) return;
+    if (job.amax_only) return;
   }
 
   run.cast(multiplier, to, codes_remaining);
@@ -69,11 +70,11 @@ __global__ void __launch_bounds__(kMaxRowCastThreads,
 
 template <typename In, Fp8 Out, bool Regular>
 auto kernel_for(int chunks_per_thread) {
-  constexpr int kMost = kMaxRowCastBytesPerThread / sizeof(Chunk<In>);
-  constexpr int kFewest = kMinRowCastBytesPerThread / sizeof(Chunk<In>);
-  if (chunks_per_thread == kMost) return cast_rows_kernel<In, Out, kMost, Regular>;
-  if (chunks_per_thread == kFewest) return cast_rows_kernel<In, Out, kFewest, Regular>;
-  return cast_rows_kernel<In, Out, 2 * kFewest, Regular>;
+  constexpr int kMax = kMaxRowCastBytesPerThread / sizeof(Chunk<In>);
+  constexpr int kMin = kMinRowCastBytesPerThread / sizeof(Chunk<In>);
+  if (chunks_per_thread == kMax) return cast_rows_kernel<In, Out, kMax, Regular>;
+  if (chunks_per_thread == kMin) return cast_rows_kernel<In, Out, kMin, Regular>;
+  return cast_rows_kernel<In, Out, 2 * kMin, Regular>;
 }
 
 }  // namespace

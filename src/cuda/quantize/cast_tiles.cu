@@ -16,7 +16,7 @@ struct Parameters {
   const int* source_rows;
 };
 
-/// One form without a fold, which leaves registers for a fourth block on the multiprocessor.
+/// Makes one form without a fold, which leaves registers for a fourth block on the multiprocessor.
 template <typename In, Fp8 Out, bool ByRows>
 __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 4 : 2)
     cast_one_form_kernel(const __grid_constant__ Parameters parameters) {
@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 4 : 2)
   Patch<In> x = Patch<In>::load(parameters.x, tile);
   reset_counters(parameters.reset);
   if (parameters.strip_counters != nullptr) {
-    const StripMeeting meeting{parameters.strip_counters, parameters.walk.order()};
-    meeting.find_amax<ByRows>(x, parameters.x.view, tile, form, shared.amax);
+    const StripBarrier barrier{parameters.strip_counters, parameters.walk.order()};
+    barrier.find_amax<ByRows>(x, parameters.x.view, tile, form, shared.amax);
   } else if (form.source == ScaleSource::local) {
     measure<ByRows, false>(x, output, shared);
     __syncthreads();
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 4 : 2)
   convert_and_write<ByRows, false, Out>(x, output, tile, shared, staging);
 }
 
-/// Three blocks on a multiprocessor keep memory busy while one of them computes.
+/// The general tile cast. Three blocks on a multiprocessor keep memory busy while one computes.
 template <typename In, Fp8 Out, bool Grouped>
 __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
     cast_gradient_kernel(const __grid_constant__ Parameters parameters) {
@@ -64,13 +64,15 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
 }
 
 Parameters parameters_for(const TileCastJob& job) {
-  const bool meets = job.strip_counters != nullptr;
-  return {TiledView(job.x),
-          TileForms(std::span(job.forms.data(), job.form_count), job.tile_column_sums),
-          job.reset,
-          TileWalk(job.x.shape, job.groups, meets ? job.forms[0].granularity : Granularity::row),
-          job.strip_counters,
-          job.source_rows};
+  const bool syncs_strips = job.strip_counters != nullptr;
+  return {
+      TiledView(job.x),
+      TileForms(std::span(job.forms.data(), job.form_count), job.tile_column_sums,
+                job.column_sum_gain),
+      job.reset,
+      TileWalk(job.x.shape, job.groups, syncs_strips ? job.forms[0].granularity : Granularity::row),
+      job.strip_counters,
+      job.source_rows};
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ template <typename T>
 struct Chunk {
   static constexpr int kPerWord = sizeof(std::uint32_t) / sizeof(T);
   static constexpr int kWords = kChunkLength / kPerWord;
-  /// The widest access to a chunk needs this.
+  /// The alignment that the widest access to a chunk needs.
   static constexpr int kAlignment = kWords == 2 ? 8 : 16;
 
   std::uint32_t words[kWords] = {};
@@ -41,13 +41,13 @@ struct Chunk {
     return chunk;
   }
 
-  /// Only the first 16 bytes.
+  /// Loads only the first 16 bytes.
   __device__ static Chunk load_head(const T* from) {
     const uint4 four = *reinterpret_cast<const uint4*>(from);
     return {{four.x, four.y, four.z, four.w}};
   }
 
-  /// Element by element. Those from `count` on are zero.
+  /// Loads element by element. Those from `count` on are zero.
   __device__ static Chunk gather(const T* from, std::int64_t stride, int count) {
     Chunk chunk;
 #pragma unroll
@@ -69,7 +69,7 @@ struct Chunk {
     }
   }
 
-  /// The first `count` elements, to any address.
+  /// Stores the first `count` elements at any address.
   __device__ void store(T* to, int count) const {
     if (count >= kChunkLength && is_aligned(to)) {
       store_aligned(to);
@@ -111,14 +111,14 @@ struct Chunk {
     return chunk;
   }
 
-  /// Drops the first word.
+  /// Shifts out the first word, and appends `word`.
   __device__ void push_back(std::uint32_t word) {
 #pragma unroll
     for (int i = 1; i < kWords; ++i) words[i - 1] = words[i];
     words[kWords - 1] = word;
   }
 
-  /// The first 16 bytes, or as many as there are.
+  /// The first 16 bytes, padded with zeros if the chunk is shorter.
   __device__ uint4 head() const {
     if constexpr (kWords == 2) {
       return {words[0], words[1], 0, 0};
@@ -150,7 +150,8 @@ struct Chunk {
     return chunk;
   }
 
-  /// Word by word, because ptxas turns a branch around this into predicates, and so always runs it.
+  /// Works on packed words to stay cheap: ptxas turns a branch around this into predicates, and so
+  /// always runs it.
   __device__ void turn_infinities_to_nan() {
 #pragma unroll
     for (Word& word : words) word = ptx::Packed<T>::infinities_to_nan(word);
@@ -187,11 +188,11 @@ struct Chunk {
 
   static constexpr int shift(int i) { return i % kPerWord * 8 * sizeof(T); }
 
-  /// Inlined, this rare path would take registers from the common one.
+  /// The unaligned store. Inlined, this rare path would take registers from the common one.
   __device__ __noinline__ static void scatter(Chunk chunk, T* to, int count) {
     auto* const elements = reinterpret_cast<Bits*>(to);
     __builtin_assume(__isGlobal(elements));
-    // The codec's rows are aligned only this far.
+    // The codec's rows are aligned only to words.
     if (count % kPerWord == 0 && reinterpret_cast<std::uintptr_t>(to) % sizeof(Word) == 0) {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
@@ -206,12 +207,13 @@ struct Chunk {
   }
 };
 
-/// The first `count` elements of any chunk. With `has_neighbours`, the chunks on both its sides can
-/// be read too. Inlined, this rare path would take registers from the common one.
+/// Loads the first `count` elements of a chunk of any alignment and stride. With `has_neighbours`,
+/// the chunks on both its sides can be read too. Inlined, this rare path would take registers from
+/// the common one.
 template <typename T>
-__device__ __noinline__ Chunk<T> load_awkward(const void* first_element, std::int64_t stride,
-                                              int count, bool has_neighbours) {
-  // Given a pointer to codes, nvcc 13.0 emits a broken call for this.
+__device__ __noinline__ Chunk<T> load_unaligned(const void* first_element, std::int64_t stride,
+                                                int count, bool has_neighbours) {
+  // The pointer is void* because nvcc 13.0 emits a broken call for this if it points to FP8 codes.
   __builtin_assume(__isGlobal(first_element));
   const auto* const from = static_cast<const T*>(first_element);
   if (stride == 1 && has_neighbours) {
@@ -221,7 +223,7 @@ __device__ __noinline__ Chunk<T> load_awkward(const void* first_element, std::in
     const Chunk<T> next = Chunk<T>::load_aligned(aligned + kChunkLength);
     return Chunk<T>::load_aligned(aligned).shifted(next.head(), bytes);
   }
-  // A word at a time, for want of registers.
+  // Gather a word at a time, to save registers.
   Chunk<T> chunk;
 #pragma unroll 1
   for (int first = 0; first < kChunkLength; first += Chunk<T>::kPerWord) {
@@ -232,8 +234,8 @@ __device__ __noinline__ Chunk<T> load_awkward(const void* first_element, std::in
   return chunk;
 }
 
-/// How many of `wanted` elements lie inside an axis of `length`, from `first` on. Past the end it
-/// falls as far as a chunk below 0.
+/// How many of `wanted` elements lie inside an axis of `length`, from `first` on. Past the end the
+/// count is negative, down to -kChunkLength.
 __device__ inline int count_inside(std::int64_t first, std::int64_t length, int wanted) {
   return static_cast<int>(
       max(min(length - first, std::int64_t{wanted}), std::int64_t{-kChunkLength}));

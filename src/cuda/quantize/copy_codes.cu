@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kTileThreads)
     if (token < 0 || count <= 0) continue;
     const E4M3* const codes = from.at<E4M3>(0, token, 0) + at.column;
     patch.rows[row] = count == kChunkLength ? Chunk<E4M3>::load_aligned(codes)
-                                            : load_awkward<E4M3>(codes, 1, count, false);
+                                            : load_unaligned<E4M3>(codes, 1, count, false);
   }
   to.write(patch, tile, staging);
 }

@@ -1,5 +1,5 @@
-// From codes to values, for `dequantize` and for the codec. Most of the bytes are output, so a row
-// is cut where the output is aligned: a piece is 16 bytes of it, wherever its codes then start.
+// Turns FP8 codes into values, for `dequantize` and for the codec. Most of the bytes are output, so
+// a row is cut into pieces of 16 aligned output bytes, wherever their codes start.
 #include "cuda/jobs.h"
 #include "cuda/quantize/piece_converter.cuh"
 #include "cuda/quantize/row_share.cuh"
@@ -10,7 +10,7 @@ namespace {
 /// A warp starts on a multiple of this, because writing part of a sector is slow.
 constexpr int kSectorBytes = 32;
 
-/// One element at a time: for a row's ends, strided codes, and scales that need care.
+/// The slow path, one element at a time: for a row's ends, strided codes and extreme scales.
 template <Fp8 In, typename Out>
 __device__ void convert_each(const DequantizeJob& job, const In* codes, const float* scales,
                              Out* out, std::int64_t begin, std::int64_t end) {
@@ -23,7 +23,7 @@ __device__ void convert_each(const DequantizeJob& job, const In* codes, const fl
   }
 }
 
-/// Whole words around the piece, which starts `early` bytes into the first.
+/// Loads a piece's codes as aligned words. The piece starts `early` bytes into the first word.
 template <int Length, Fp8 In>
 __device__ Chunk<In> load_words(const In* from, int early) {
   const auto* const aligned = reinterpret_cast<const std::uint32_t*>(from - early);

@@ -1,4 +1,5 @@
-// A kernel and not a memset: it takes any strides, and keeps a chain of dependent launches whole.
+// Fills by a kernel and not by a memset, which takes no strides and would break a chain of
+// dependent launches.
 #include "cuda/jobs.h"
 #include "cuda/runtime/launch.cuh"
 #include "plan/layout.h"

@@ -1,4 +1,4 @@
-// The first of two passes, for groups too large to stay on the chip.
+// The amax pass of a two-pass cast, for groups too large to stay on the chip.
 #include "cuda/jobs.h"
 #include "cuda/quantize/tile_amax.cuh"
 
@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kTileThreads)
     find_amax_kernel(const __grid_constant__ AmaxJob job, const __grid_constant__ TiledView x,
                      const __grid_constant__ CastOrder order) {
   __shared__ LineReduction shared;
-  // Backwards, so that the second pass starts on what this one leaves in the cache.
+  // Walk backwards, so that the second pass starts on what this one leaves in the cache.
   const Element tile = order.origin(gridDim.x - 1 - blockIdx.x);
   wait_for_earlier_kernels();
   raise_line_amax(Patch<In>::load(x, tile), tile, job.x.shape, job.granularity, job.amax, shared);

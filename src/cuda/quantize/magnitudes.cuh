@@ -23,7 +23,7 @@ class Magnitudes {
 
   __device__ float operator[](int place) const { return fabsf(largest_[place]); }
 
-  /// Of all eight, as the bits of a float32.
+  /// The largest of all eight, as the bits of a float32.
   __device__ std::uint32_t largest_bits() const {
     Chunk<T> all = largest_;
 #pragma unroll
@@ -36,8 +36,8 @@ class Magnitudes {
   Chunk<T> largest_;
 };
 
-/// For an amax that very many threads raise. Most see that they needn't queue for the atomic.
-__device__ inline void raise_shared_amax(float* amax, std::uint32_t bits) {
+/// Raises an amax that very many threads share. Reading it first lets most skip the atomic.
+__device__ inline void atomic_max(float* amax, std::uint32_t bits) {
   auto* const word = reinterpret_cast<std::uint32_t*>(amax);
   if (bits > __ldcg(word)) atomicMax(word, bits);
 }

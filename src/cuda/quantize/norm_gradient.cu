@@ -1,83 +1,157 @@
-// Both gradients of an RMS norm from one read. With n = x * inverse_rms and h = gradient * weight:
+// All gradients of a norm from one read. With n = (x - mean) * inverse_rms, h = gradient * weight:
 //
-//   dx = inverse_rms * (h - n * mean(h * n))        dweight = the sum over rows of gradient * n
+//   dx = inverse_rms * (h - n * mean(h * n) - mean(h)) + the skip gradient
+//   dweight = the sum over rows of gradient * n        dbias = the sum over rows of gradient
 //
-// A thread keeps its columns from row to row, and so sums its share of dweight in registers.
+// Only LayerNorm has the term mean(h). A thread keeps its columns from row to row, and so sums its
+// shares of dweight and dbias in registers.
 #include "cuda/jobs.h"
-#include "cuda/quantize/regular_row.cuh"
-#include "cuda/quantize/row_reduction.cuh"
+#include "cuda/quantize/row_norm.cuh"
 
 namespace octavo::cuda {
 namespace {
 
-using Row = RegularRow<kNormGradientChunks>;
-static_assert(kMostNormColumns <= kMaxRowCastThreads * kNormGradientChunks * kChunkLength);
+struct RowSums {
+  RowReduction<Sum> along_x;   ///< of h * n
+  RowReduction<Sum> weighted;  ///< of h
+};
 
-/// A row's second reading comes from the L1 cache, which leaves the registers to the sums.
-template <typename In>
-__device__ void differentiate(const NormGradientJob& job, const Row& row,
-                              Row::Run<float>& weight_gradient, RowReduction<Sum>& row_sum) {
-  const RmsNorm& norm = job.norm;
-  const Row next = row.below(job.shares, norm.x.shape.rows);
-  next.prefetch<In>(norm.x);
-  next.prefetch<In>(job.gradient);
-  const float inverse_rms = row.exists() ? norm.inverse_rms[row.index()] : 0.0F;
+/// A thread's columns of one share of the rows.
+template <typename Config>
+class Share {
+ public:
+  static constexpr bool kIsBasic = Config::kIsBasic;
+  static constexpr int kChunks = norm_gradient_chunks(kIsBasic);
+  static_assert(kMaxNormColumns <= max_norm_gradient_threads(kIsBasic) * kChunks * kChunkLength);
+  using Row = RegularRow<kChunks>;
 
-  float along_x = 0;
+  __device__ explicit Share(const NormGradientJob& job) : job_(job) {}
+
+  /// Reads the row twice, the second time from the L1 cache, which leaves the registers to the
+  /// sums.
+  __device__ void differentiate(const Row& row, RowSums& sums) {
+    const RowNorm& norm = job_.norm;
+    const Row next = row.below(job_.shares, norm.x.shape.rows);
+    if (has_skip()) row.template prefetch<Other>(job_.skip_gradient);
+    next.template prefetch<In>(norm.x);
+    next.template prefetch<Other>(job_.gradient);
+    const auto statistics = RowStatistics::load<kIsBasic>(norm, row.index(), row.exists());
+
+    const Means own = accumulate(row, statistics);
+    if (job_.x_gradient.data == nullptr) return;
+    const auto columns = static_cast<float>(norm.x.shape.columns);
+    const bool is_centered = !kIsBasic && norm.mean != nullptr;
+    store_x_gradient(row, statistics,
+                     {sums.along_x.in_block(own.along_x) / columns,
+                      is_centered ? sums.weighted.in_block(own.weighted) / columns : 0.0F});
+  }
+
+  /// `share` is the row that the sums take in the job's shares.
+  __device__ void store_sums(const Row& share) const {
+    store(weight_gradient_, share, job_.weight_shares);
+    if (!kIsBasic) store(bias_gradient_, share, job_.bias_shares);
+  }
+
+ private:
+  using In = Config::In;
+  using Other = Config::Other;
+  using Sums = Chunk<float>[kChunks];
+
+  struct Means {
+    float along_x = 0;
+    float weighted = 0;
+  };
+
+  __device__ bool has_skip() const { return job_.skip_gradient.data != nullptr; }
+
+  __device__ Chunk<float> weight_of(const Row& row, int chunk) const {
+    return load_weight<Config>(job_.norm, row.column_of(chunk), row.has_chunk(chunk));
+  }
+
+  /// Adds the row to the parameters' gradients. Returns the thread's sums for the row's means.
+  __device__ Means accumulate(const Row& row, RowStatistics statistics) {
+    Means own;
 #pragma unroll
-  for (int chunk = 0; chunk < kNormGradientChunks; ++chunk) {
-    const Chunk<In> x = row.load_chunk<In>(norm.x, chunk);
-    const Chunk<In> gradient = row.load_chunk<In>(job.gradient, chunk);
-    const Chunk<In> weight = row.at(0).load_chunk<In>(norm.weight, chunk);
-    weight_gradient[chunk] = Chunk<float>::from([&](int i) {
-      const float product = gradient[i] * (x[i] * inverse_rms);
-      along_x = fmaf(product, norm.weight_offset + weight[i], along_x);
-      return weight_gradient[chunk][i] + product;
-    });
-    // Keeps the next chunk's loads behind this one's work: float32 has no registers for both.
-    if constexpr (sizeof(In) == 4) __syncwarp();
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const Chunk<In> x = row.template load_chunk<In>(job_.norm.x, chunk);
+      const auto gradient = row.template load_chunk<Other>(job_.gradient, chunk);
+      const Chunk<float> weight = weight_of(row, chunk);
+      weight_gradient_[chunk] = Chunk<float>::from([&](int i) {
+        const float product = gradient[i] * statistics.standardize(x[i]);
+        own.along_x = fmaf(product, weight[i], own.along_x);
+        return weight_gradient_[chunk][i] + product;
+      });
+      if constexpr (!kIsBasic) {
+        bias_gradient_[chunk] = Chunk<float>::from([&](int i) {
+          own.weighted = fmaf(gradient[i], weight[i], own.weighted);
+          return bias_gradient_[chunk][i] + gradient[i];
+        });
+      }
+      // Keeps the next chunk's loads after this one's work: float32 has no registers for both.
+      if constexpr (sizeof(In) == 4) __syncwarp();
+    }
+    return own;
   }
-  if (job.x_gradient.data == nullptr) return;
 
-  const float mean = row_sum.in_block(along_x) / static_cast<float>(norm.x.shape.columns);
+  __device__ void store_x_gradient(const Row& row, RowStatistics statistics, Means means) const {
+    const float factor = statistics.inverse_rms * job_.multiplier;
 #pragma unroll 1
-  for (int chunk = 0; chunk < kNormGradientChunks; ++chunk) {
-    const Chunk<In> x = row.load_chunk<In>(norm.x, chunk);
-    const Chunk<In> gradient = row.load_chunk<In>(job.gradient, chunk);
-    const Chunk<In> weight = row.at(0).load_chunk<In>(norm.weight, chunk);
-    const auto x_gradient = Chunk<In>::from([&](int i) {
-      const float weighted = gradient[i] * (norm.weight_offset + weight[i]);
-      return inverse_rms * fmaf(x[i] * inverse_rms, -mean, weighted);
-    });
-    row.store_chunk(x_gradient, job.x_gradient, chunk);
+    for (int chunk = 0; chunk < kChunks && row.has_chunk(chunk); ++chunk) {
+      const Chunk<In> x = row.template load_chunk<In>(job_.norm.x, chunk);
+      const auto gradient = row.template load_chunk<Other>(job_.gradient, chunk);
+      const Chunk<float> weight = weight_of(row, chunk);
+      auto x_gradient = Chunk<float>::from([&](int i) {
+        const float weighted = gradient[i] * weight[i];
+        const float centered = kIsBasic ? weighted : weighted - means.weighted;
+        return factor * fmaf(statistics.standardize(x[i]), -means.along_x, centered);
+      });
+      if (has_skip()) {
+        const auto skip = row.template load_chunk<Other>(job_.skip_gradient, chunk);
+        x_gradient = Chunk<float>::from([&](int i) { return x_gradient[i] + skip[i]; });
+      }
+      row.template store_rounded<In>(x_gradient, job_.x_gradient, chunk);
+    }
   }
-}
 
-template <typename In>
-__global__ void __launch_bounds__(kMaxRowCastThreads, 1)
+  __device__ void store(const Sums& sums, const Row& share, const View& shares) const {
+    if (shares.data == nullptr) return;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const auto scaled = [&](int i) { return sums[chunk][i] * job_.multiplier; };
+      share.store_chunk(Chunk<float>::from(scaled), shares, chunk);
+    }
+  }
+
+  const NormGradientJob& job_;
+  Sums weight_gradient_;
+  Sums bias_gradient_;
+};
+
+template <typename Config>
+__global__ void __launch_bounds__(max_norm_gradient_threads(Config::kIsBasic), 1)
     norm_gradient_kernel(const __grid_constant__ NormGradientJob job,
                          const __grid_constant__ RowSpread spread, int turns) {
-  // In turns, so that one row's barrier also stands between the uses of the other.
-  __shared__ RowReduction<Sum> row_sums[2];
+  constexpr int kChunks = Share<Config>::kChunks;
+  // Rows alternate between the two, so that one's barrier also separates the uses of the other.
+  __shared__ RowSums row_sums[2];
   const Shape shape = job.norm.x.shape;
-  const Row share(spread.own(blockIdx.x, kNormGradientChunks), shape.columns);
-  auto weight_gradient = share.zeros<float>();
+  const RegularRow<kChunks> first(spread.own(blockIdx.x, kChunks), shape.columns);
+  Share<Config> share(job);
 
   wait_for_earlier_kernels();
 #pragma unroll 1
   for (int turn = 0; turn < turns; ++turn) {
-    differentiate<In>(job, share.below(turn * job.shares, shape.rows), weight_gradient,
-                      row_sums[turn % 2]);
+    share.differentiate(first.below(turn * job.shares, shape.rows), row_sums[turn % 2]);
   }
-  if (job.weight_shares.data != nullptr) share.store(weight_gradient, job.weight_shares);
+  share.store_sums(first);
 }
 
 }  // namespace
 
 void find_norm_gradient(const NormGradientJob& job, cudaStream_t stream) {
   const RowSpread spread({1, job.shares, job.norm.x.shape.columns}, job.plan);
-  visit_float(job.norm.x.dtype, [&]<typename In>(In) {
-    launch(norm_gradient_kernel<In>, spread.grid(), stream, job, spread,
+  visit_norm(job.norm, {job.gradient, job.skip_gradient}, [&]<typename Config>(Config) {
+    launch(norm_gradient_kernel<Config>, spread.grid(), stream, job, spread,
            static_cast<int>(ceil_div(job.norm.x.shape.rows, job.shares)));
   });
 }

@@ -33,7 +33,7 @@ struct PatchIndex {
   }
 };
 
-/// A view, with what the host has found out about it.
+/// A view, and whether the host found its rows aligned.
 struct TiledView {
   View view;
   bool is_aligned = false;
@@ -41,7 +41,7 @@ struct TiledView {
   TiledView() = default;
   explicit TiledView(const View& whole) : view(whole), is_aligned(has_aligned_rows(whole)) {}
 
-  /// Whether a tile needs no checks.
+  /// Whether a tile is aligned and fully inside the view, and so needs no bounds checks.
   constexpr bool is_whole(Element tile) const {
     return is_aligned && tile.row + kTileLength <= view.shape.rows &&
            tile.column + kTileLength <= view.shape.columns;
@@ -57,8 +57,8 @@ template <typename T>
 struct Patch {
   Chunk<T> rows[kChunkLength];
 
-  /// The thread's patch of a tile. What lies outside the view is zero. `Regular` rows are aligned,
-  /// and made of whole chunks.
+  /// Loads the thread's patch of a tile. What lies outside the view is zero. `Regular` rows are
+  /// aligned, and made of whole chunks.
   template <bool Regular = false>
   __device__ static Patch load(const TiledView& tiled, Element tile) {
     const View& view = tiled.view;
@@ -81,12 +81,12 @@ struct Patch {
       if (row >= rows || columns <= 0) break;
       patch.rows[row] = Regular || (tiled.is_aligned && columns >= kChunkLength)
                             ? Chunk<T>::load_aligned(from)
-                            : load_awkward<T>(from, view.strides.column, columns, has_neighbours);
+                            : load_unaligned<T>(from, view.strides.column, columns, has_neighbours);
     }
     return patch;
   }
 
-  /// The same from regular rows, where row r of the tile's matrix is row `source_rows[r]`.
+  /// Loads the patch from regular rows, where row r of the tile's matrix is row `source_rows[r]`.
   __device__ static Patch gather(const View& view, Element tile, const int* source_rows) {
     const Element at = PatchIndex::own().origin(tile);
     const int inside = rows_inside(view, at);
@@ -100,7 +100,7 @@ struct Patch {
     return patch;
   }
 
-  /// To regular rows.
+  /// Stores the patch into regular rows.
   __device__ void store(const View& view, Element tile) const {
     const Element at = PatchIndex::own().origin(tile);
     const int inside = rows_inside(view, at);
@@ -111,8 +111,8 @@ struct Patch {
     }
   }
 
-  /// Asks for the tile of a later block, a cache line for each thread, so that memory stays busy
-  /// while this block's registers are full.
+  /// Prefetches a later block's tile into L2, a cache line for each thread, so that memory stays
+  /// busy while this block's registers are full.
   __device__ static void prefetch(const TiledView& tiled, Element tile,
                                   const int* source_rows = nullptr) {
     constexpr int kLineLength = 128 / sizeof(T);
@@ -126,7 +126,8 @@ struct Patch {
       ptx::prefetch_to_l2(half_row + column);
   }
 
-  /// Drops the first row. Registers can't be indexed at run time, so a rolled loop walks this way.
+  /// Shifts out the first row, and appends `last`. Registers can't be indexed at run time, so this
+  /// is how a rolled loop walks the rows.
   __device__ void push_back(const Chunk<T>& last) {
 #pragma unroll
     for (int i = 1; i < kChunkLength; ++i) rows[i - 1] = rows[i];
@@ -138,14 +139,14 @@ struct Patch {
     for (Chunk<T>& row : rows) row.keep_packed();
   }
 
-  /// Four squares of 4 x 4 bytes, each by interleaving pairs of rows and then pairs of pairs.
+  /// Transposes four squares of 4 x 4 bytes, by interleaving pairs of rows, then pairs of pairs.
   __device__ Patch transposed() const {
     static_assert(Fp8<T>);
-    Patch turned;
+    Patch result;
 #pragma unroll
     for (int square = 0; square < 4; ++square) {
       const Chunk<T>* const from = &rows[square / 2 * 4];
-      Chunk<T>* const to = &turned.rows[square % 2 * 4];
+      Chunk<T>* const to = &result.rows[square % 2 * 4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const std::uint32_t interleave = half == 0 ? 0x5140 : 0x7362;
@@ -158,7 +159,7 @@ struct Patch {
         to[2 * half + 1].words[square / 2] = __byte_perm(upper, lower, 0x7632);
       }
     }
-    return turned;
+    return result;
   }
 };
 

@@ -31,12 +31,12 @@ class PieceConverter {
   __device__ PieceConverter(const ScaleMap& map, const float* scales)
       : stride_(map.strides.column), scales_(scales), first_(*scales), divider_(first_) {}
 
-  /// To be fetched with the piece's codes, so that the two loads wait together.
+  /// A piece's scale. Fetch it together with the codes, so that the two loads overlap.
   __device__ float tile_scale(std::int64_t column) const {
     return Kind == Scaled::by_tile ? scales_[(column >> kTileShift) * stride_] : first_;
   }
 
-  /// Writes nothing and returns false if the scales need care.
+  /// Converts one piece. If its scales need the slow path, it writes nothing and returns false.
   __device__ bool operator()(const Chunk<In>& codes, float scale, std::int64_t column,
                              Out* to) const {
     [[maybe_unused]] constexpr int kLength = kPieceLength<Out>;

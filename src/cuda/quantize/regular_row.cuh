@@ -1,8 +1,10 @@
-// A thread's part of one row, in any number of matrices of the same shape with regular rows.
+// A thread's part of one row, in any number of matrices of one shape. Their rows are regular:
+// aligned, and made of whole chunks.
 #pragma once
 
 #include <cstdint>
 
+#include "cuda/quantize/any_float.cuh"
 #include "cuda/quantize/row_run.cuh"
 #include "cuda/quantize/row_share.cuh"
 
@@ -25,7 +27,10 @@ class RegularRow {
   /// True in one thread of the row.
   __device__ bool leads() const { return exists() && first_ == 0; }
 
-  /// The same columns, further down in matrices that are `height` high.
+  __device__ bool has_chunk(int chunk) const { return offset(chunk) < remaining_; }
+  __device__ int column_of(int chunk) const { return first_ + offset(chunk); }
+
+  /// The same columns, `rows` further down in matrices that are `height` high.
   __device__ RegularRow below(std::int64_t rows, std::int64_t height) const {
     RegularRow lower = *this;
     lower.row_ += rows;
@@ -48,21 +53,40 @@ class RegularRow {
     return run;
   }
 
+  /// Here and in `store_rounded` and `prefetch`, T may be AnyFloat.
   template <typename T>
-  __device__ Chunk<T> load_chunk(const View& matrix, int chunk) const {
-    const int offset = chunk * lanes_ * kChunkLength;
-    return offset < remaining_ ? Chunk<T>::load_aligned(start<T>(matrix) + offset) : Chunk<T>{};
+  __device__ ChunkOf<T> load_chunk(const View& matrix, int chunk) const {
+    if constexpr (kIsAnyFloat<T>) {
+      return load_chunk_at<T>(matrix, row_, column_of(chunk), has_chunk(chunk));
+    } else {
+      // Offsets from one start let the chunks share its 64-bit address.
+      return has_chunk(chunk) ? Chunk<T>::load_aligned(start<T>(matrix) + offset(chunk))
+                              : Chunk<T>{};
+    }
   }
 
   template <typename T>
   __device__ void store_chunk(const Chunk<T>& values, const View& matrix, int chunk) const {
-    const int offset = chunk * lanes_ * kChunkLength;
-    if (offset < remaining_) values.store_aligned(start<T>(matrix) + offset);
+    if (has_chunk(chunk)) values.store_aligned(start<T>(matrix) + offset(chunk));
+  }
+
+  template <typename T>
+  __device__ void store_rounded(const Chunk<float>& values, const View& matrix, int chunk) const {
+    if constexpr (kIsAnyFloat<T>) {
+      visit_float(matrix.dtype,
+                  [&]<typename Stored>(Stored) { store_rounded<Stored>(values, matrix, chunk); });
+    } else {
+      store_chunk(Chunk<T>::from([&](int i) { return values[i]; }), matrix, chunk);
+    }
   }
 
   template <typename T>
   __device__ void prefetch(const View& matrix) const {
-    zeros<T>().prefetch(start<T>(matrix), 1);
+    if constexpr (kIsAnyFloat<T>) {
+      visit_float(matrix.dtype, [&]<typename Stored>(Stored) { prefetch<Stored>(matrix); });
+    } else {
+      zeros<T>().prefetch(start<T>(matrix), 1);
+    }
   }
 
   template <typename T>
@@ -76,6 +100,8 @@ class RegularRow {
   }
 
  private:
+  __device__ int offset(int chunk) const { return chunk * lanes_ * kChunkLength; }
+
   template <typename T>
   __device__ T* start(const View& matrix) const {
     return matrix.at<T>(0, row_, 0) + first_;

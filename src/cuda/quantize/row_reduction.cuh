@@ -1,4 +1,4 @@
-// Combines a word that each thread of a row holds: within a warp, a block and a cluster.
+// Reduces one word from each thread of a row: within a warp, a block and a cluster.
 #pragma once
 
 #include <cstdint>
@@ -37,14 +37,15 @@ class RowReduction {
  public:
   using Word = Combine::Word;
 
-  /// Early, so that the loads hide the wait for the cluster's other blocks to start.
+  /// Prepares for `in_cluster`. Call it early, so that the loads hide the wait for the cluster's
+  /// other blocks to start.
   __device__ void expect_cluster() {
     if (threadIdx.x == 0) {
       delivered_.init(1);
-      ptx::publish_barriers();
+      ptx::fence_mbarrier_init();
     }
     __syncwarp();
-    ptx::arrive_in_cluster();
+    ptx::cluster_arrive();
   }
 
   __device__ Word in_block(Word own) {
@@ -65,12 +66,12 @@ class RowReduction {
     return of_all(row, warps);
   }
 
-  /// Each block sends its own to all, and none leaves before it has heard from all.
+  /// Each block sends its result to all blocks, and none returns before it has all of theirs.
   __device__ Word in_cluster(Word of_block, int blocks) {
-    ptx::wait_for_cluster();
-    if (threadIdx.x == 0) delivered_.arrive_expecting(blocks * sizeof(Word));
+    ptx::cluster_wait();
+    if (threadIdx.x == 0) delivered_.arrive_expect_tx(blocks * sizeof(Word));
     if (static_cast<int>(threadIdx.x) < blocks) {
-      delivered_.send_to(threadIdx.x, &of_blocks_[ptx::rank_in_cluster()], of_block);
+      delivered_.st_async(threadIdx.x, &of_blocks_[ptx::rank_in_cluster()], of_block);
     }
     delivered_.wait(0);
     return of_all(of_blocks_, blocks);
@@ -83,7 +84,7 @@ class RowReduction {
 
   Word of_warps_[kMaxRowCastThreads / kWarpThreads];
   Word of_blocks_[kMaxClusterBlocks];
-  ptx::Barrier delivered_;
+  ptx::Mbarrier delivered_;
 };
 
 }  // namespace octavo::cuda

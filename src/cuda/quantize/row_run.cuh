@@ -1,7 +1,7 @@
 // A thread's chunks of a row, in registers from their load to their cast.
 //
 // Loads are aligned to 16 bytes wherever the row starts, so each chunk may begin a few elements
-// early. That is put right only after the cast, on codes, which are fewer bytes to move.
+// early. The chunks are realigned only after the cast, when there are fewer bytes to move.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ struct Extent {
   std::uintptr_t begin;
   std::uintptr_t end;
 
-  /// For a view that isn't empty, and whose last rows lack `unused_columns`.
+  /// The extent of a non-empty view in which each matrix's last row lacks `unused_columns`.
   static Extent of(const View& view, std::int64_t unused_columns) {
     const auto [batches, rows, columns] = view.shape;
     const int bytes = element_bytes(view.dtype);
@@ -47,7 +47,7 @@ class RowRun {
     }
   }
 
-  /// Not if the row is strided, or if an aligned load would reach outside the tensor.
+  /// False if the row is strided, or if an aligned load would reach outside the tensor.
   __device__ bool can_load_aligned(const T* from, std::int64_t stride, Extent readable) const {
     const auto address = reinterpret_cast<std::uintptr_t>(from);
     const int early = elements_early(from);
@@ -58,7 +58,7 @@ class RowRun {
     return __all_sync(kWholeWarp, stride == 1 && is_readable) != 0;
   }
 
-  /// Whatever lies outside the row comes out as zero.
+  /// Loads the chunks. Elements outside the row are zero.
   __device__ void load(const T* from, bool starts_row, std::int64_t stride, bool aligned) {
     if constexpr (!Regular) {
       if (!aligned) return gather(from, stride);
@@ -81,7 +81,7 @@ class RowRun {
 
   __device__ Chunk<T>& operator[](int chunk) { return chunks_[chunk]; }
 
-  /// Writes the chunks as they are.
+  /// Stores the chunks without casting them.
   __device__ void store(T* to) const {
     static_assert(Regular);
 #pragma unroll
@@ -102,7 +102,8 @@ class RowRun {
     for (Chunk<T>& chunk : chunks_) chunk.turn_infinities_to_nan();
   }
 
-  /// Writes codes up to `count` after `to`. Those past the end of the row are zero.
+  /// Casts the chunks, and writes the codes that lie less than `count` after `to`. Those past the
+  /// end of the row are zero.
   template <Fp8 Out>
   __device__ void cast(float multiplier, Out* to, int count) const {
     const auto encode = [&](int i) {

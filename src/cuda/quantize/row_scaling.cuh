@@ -1,4 +1,4 @@
-// How the threads of a row come by its multiplier, whatever a RowCastJob's source of scales.
+// How a row's threads get its multiplier, for each ScaleSource of a RowCastJob.
 #pragma once
 
 #include "cuda/quantize/magnitudes.cuh"
@@ -24,16 +24,16 @@ struct RowLaunch {
     return grid;
   }
 
-  /// A first pass runs backwards, so that the second starts on what it leaves in the cache.
+  /// The thread's part of a row. An amax pass runs backwards, so that the cast starts on what it
+  /// leaves in the cache.
   __device__ RowShare own(const RowCastJob& job, int pieces_per_thread) const {
-    return spread.own(job.only_measures ? gridDim.x - 1 - blockIdx.x : blockIdx.x,
-                      pieces_per_thread);
+    return spread.own(job.amax_only ? gridDim.x - 1 - blockIdx.x : blockIdx.x, pieces_per_thread);
   }
 };
 
 class RowScaling {
  public:
-  /// All threads of the block make one, before they wait for earlier kernels.
+  /// All threads of the block construct this before they wait for earlier kernels.
   __device__ RowScaling(const RowCastJob& job, const RowShare& share, int cluster_size,
                         RowReduction<Largest>& shared)
       : job_(job),
@@ -45,26 +45,26 @@ class RowScaling {
     if (cluster_size > 1) shared.expect_cluster();
   }
 
-  /// Has the compiler work out the addresses here, and not where they are used.
-  __device__ void pin() const { asm volatile("" ::"l"(scale_), "l"(of_group_)); }
+  /// Makes the compiler compute the addresses here, and not where they are used.
+  __device__ void materialize_addresses() const { asm volatile("" ::"l"(scale_), "l"(of_group_)); }
 
   __device__ float given_multiplier() const { return share_.exists ? 1.0F / *scale_ : 1.0F; }
 
-  /// Also writes the scale. `largest()` gives the bits of the thread's largest magnitude. In a pass
-  /// that only measures, the result means nothing.
+  /// Returns the multiplier, and writes the scale. `largest()` gives the bits of the thread's
+  /// largest magnitude. In an amax-only pass the result means nothing.
   template <typename OwnLargest>
   __device__ float find_multiplier(const OwnLargest& largest) const {
     const CastForm& form = job_.form;
     std::uint32_t amax = 0;
-    if (form.source == ScaleSource::local || job_.only_measures) {
+    if (form.source == ScaleSource::local || job_.amax_only) {
       amax = shared_.in_block(largest());
       if (cluster_size_ > 1) amax = shared_.in_cluster(amax, cluster_size_);
     }
     if (form.source == ScaleSource::amax && share_.exists) {
-      if (job_.only_measures && threadIdx.x == 0) raise_shared_amax(of_group_, amax);
-      if (!job_.only_measures) amax = bits_of(*of_group_);
+      if (job_.amax_only && threadIdx.x == 0) atomic_max(of_group_, amax);
+      if (!job_.amax_only) amax = bits_of(*of_group_);
     }
-    if (job_.only_measures) return 0;
+    if (job_.amax_only) return 0;
     const Scaling scaling = form.rule(float_from_bits(amax));
     if (share_.exists && share_.first_piece == 0) write_scale(scaling.scale);
     return scaling.multiplier;

@@ -1,4 +1,4 @@
-// Where each bucket's values go. A block walks along one matrix of buckets.
+// The prefix sum that gives each bucket's place in the output. A block scans one matrix of buckets.
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/jobs.h"

@@ -9,13 +9,13 @@
 
 namespace octavo::cuda {
 
-struct StripMeeting {
+struct StripBarrier {
   std::uint32_t* counters = nullptr;
   CastOrder order;
 
   /// Returns when `form.amax` is final for the block's lines. Blocks start in order, so the others
-  /// are normally a few microseconds behind. But other kernels may leave no room for them, and a
-  /// block that has waited too long measures its lines by itself, slowly.
+  /// are normally a few microseconds behind. But other kernels may leave no room for them, so a
+  /// block that times out finds its lines' amax by itself, slowly.
   template <bool ByRows, typename In>
   __device__ void find_amax(const Patch<In>& x, const View& source, Element tile,
                             const CastForm& form, LineReduction& shared) const {
@@ -23,7 +23,7 @@ struct StripMeeting {
                     form.amax, shared);
     if (order.strip_tiles() == 1) return;
     __syncthreads();
-    if (__syncthreads_or(threadIdx.x == 0 && !meet()) == 0) return;
+    if (__syncthreads_or(threadIdx.x == 0 && !arrive_and_wait()) == 0) return;
 
     const Element at = line_origin(tile, ByRows, static_cast<int>(threadIdx.x));
     if (threadIdx.x >= kTileLength || !is_inside(at, source.shape)) return;
@@ -35,17 +35,17 @@ struct StripMeeting {
          ++i, element += lines.strides.column) {
       amax = max(amax, magnitude_bits(to_float(*element)));
     }
-    raise_shared_amax(form.amax.at(at.batch, at.row, at.column), amax);
+    atomic_max(form.amax.at(at.batch, at.row, at.column), amax);
   }
 
-  /// Whether all blocks of the strip have been here within some hundreds of microseconds.
-  __device__ bool meet() const {
-    constexpr int kMostPolls = 1024;
+  /// Returns whether all blocks of the strip have arrived within some hundreds of microseconds.
+  __device__ bool arrive_and_wait() const {
+    constexpr int kMaxPolls = 1024;
     std::uint32_t* const counter = &counters[order.strip(blockIdx.x)];
-    ptx::count_up(counter);
+    ptx::red_release_add(counter);
 #pragma unroll 1
-    for (int polls = 0; polls < kMostPolls; ++polls) {
-      if (ptx::read_count(counter) == order.strip_tiles()) return true;
+    for (int polls = 0; polls < kMaxPolls; ++polls) {
+      if (ptx::ld_acquire(counter) == order.strip_tiles()) return true;
     }
     return false;
   }

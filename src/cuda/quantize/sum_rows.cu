@@ -1,4 +1,4 @@
-// Finishes the column sums that cast_tiles began. No atomics, so the bits repeat.
+// Completes the column sums that another kernel began. Without atomics, it is deterministic.
 #include "cuda/jobs.h"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -9,6 +9,8 @@ namespace octavo::cuda {
 namespace {
 
 constexpr int kWarps = 16;
+/// A narrow matrix has few blocks, so only many loads in flight hide their latency.
+constexpr int kLoadsInFlight = 16;
 
 /// A lane has a column, and a warp every 16th row. A row of blocks takes each group.
 template <typename Out>
@@ -25,9 +27,15 @@ __global__ void sum_rows_kernel(const __grid_constant__ View x, const __grid_con
   const std::int64_t end = groups ? group.first_tile + group.tiles() : x.shape.rows;
   float sum = 0;
   if (inside) {
-#pragma unroll 4
-    for (std::int64_t row = group.first_tile + threadIdx.y; row < end; row += kWarps) {
-      sum += *x.at<const float>(0, row, column);
+#pragma unroll 1
+    for (std::int64_t row = group.first_tile + threadIdx.y; row < end;) {
+      float terms[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i, row += kWarps) {
+        terms[i] = row < end ? *x.at<const float>(0, row, column) : 0.0F;
+      }
+#pragma unroll
+      for (const float term : terms) sum += term;
     }
   }
   warp_sums[threadIdx.y][threadIdx.x] = sum;

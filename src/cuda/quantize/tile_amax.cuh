@@ -1,11 +1,11 @@
-// A tile's share in the amax of groups that span tiles.
+// A tile's contribution to the amax of groups that span tiles.
 #pragma once
 
 #include "cuda/quantize/tile_lines.cuh"
 
 namespace octavo::cuda {
 
-/// Puts down the largest magnitude in each of the eight lines of the patch whose rows these are.
+/// Writes the amax of each of a patch's eight lines to `shared`. `row_at` gives the patch's rows.
 template <bool LinesAreRows, typename Rows>
 __device__ void measure_lines(const Rows& row_at, LineReduction& shared) {
   const auto [down, across] = PatchIndex::own();
@@ -26,8 +26,8 @@ __device__ void measure_lines(const Rows& row_at, LineReduction& shared) {
   }
 }
 
-/// All threads call this, and the first 128 raise the amax of a line. A maximum doesn't depend on
-/// the order of the atomics, so the result repeats.
+/// All threads call this, and the first 128 each raise the amax of a line. A maximum doesn't depend
+/// on the order of the atomics, so the result is deterministic.
 template <typename In>
 __device__ void raise_line_amax(const Patch<In>& x, Element tile, Shape shape,
                                 Granularity granularity, const ScaleMap& amax,
@@ -46,7 +46,7 @@ __device__ void raise_line_amax(const Patch<In>& x, Element tile, Shape shape,
   const std::uint32_t bits = magnitude_bits(shared.largest(line));
   if (granularity == Granularity::tensor) {
     const std::uint32_t warp_bits = __reduce_max_sync(kWholeWarp, bits);
-    if (ptx::lane() == 0) raise_shared_amax(amax.data, warp_bits);
+    if (ptx::lane() == 0) atomic_max(amax.data, warp_bits);
   } else if (is_inside(at, shape)) {
     atomicMax(reinterpret_cast<std::uint32_t*>(amax.at(at.batch, at.row, at.column)), bits);
   }

@@ -1,7 +1,8 @@
 // The steps that make one FP8 form of a tile.
 //
-// A form has one multiplier for each line of the tile, and may have a fold for each position along
-// the lines. A thread works now for its patch, now for one line or position.
+// A line is a row or a column of the tile, whichever shares a scale. A form has one multiplier for
+// each line, and may have a fold for each position along the lines. In some steps a thread works on
+// its patch, and in others on one line or position.
 #pragma once
 
 #include "cuda/quantize/tile_amax.cuh"
@@ -32,7 +33,7 @@ class FoldedPatch {
     if constexpr (Folds) folds_ = shared.folds.patches[place()];
   }
 
-  /// Which of the tile's patches of lines this is, and which of the 16 along those lines.
+  /// The patch's index across the lines, and its index among the 16 patches along them.
   __device__ static int lines() {
     return LinesAreRows ? PatchIndex::own().down : PatchIndex::own().across;
   }
@@ -78,8 +79,8 @@ class FoldedPatch {
     }
   }
 
-  /// In bfloat16 a product with a power of two is as exact as in float32, down to where the rule's
-  /// floor takes over, and two are done at a time.
+  /// Folds two values at a time, in bfloat16. A product with a power of two is as exact there as in
+  /// float32, down to where the rule's floor takes over.
   __device__ Chunk<In> folded_pairs(int row) const {
     Chunk<In> products = Chunk<In>::from([&](int column) { return fold_at(row, column); });
 #pragma unroll
@@ -107,7 +108,8 @@ constexpr bool starts_group(Element at, Granularity granularity) {
   return at.batch == 0 && at.row == 0 && at.column == 0;
 }
 
-/// Whole warps call this. A local form's patches must have been measured.
+/// Finds one line's multiplier, and writes its scale. Whole warps must call this, for a local form
+/// after `measure`.
 __device__ inline void find_multiplier(const CastForm& form, bool by_rows, const TilePlace& tile,
                                        int line, FormMemory& shared) {
   float amax = 0;
@@ -123,7 +125,7 @@ __device__ inline void find_multiplier(const CastForm& form, bool by_rows, const
     if (is_given) {
       multiplier = 1.0F / *scale;
     } else {
-      // Past the L1 cache: other blocks of this kernel may have raised it.
+      // Bypass the L1 cache: other blocks of this kernel may have raised the amax.
       if (form.source == ScaleSource::amax)
         amax = __ldcg(form.amax.at(at.batch, at.row, at.column));
       const Scaling scaling = form.rule(amax);

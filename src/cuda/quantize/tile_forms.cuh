@@ -33,7 +33,7 @@ __device__ void convert_and_write(Patch<In>& x, const FormOutput& output, Elemen
                                   const FormMemory& shared, TileStaging& staging) {
   if (!output.exists) return;
   if (output.form.source == ScaleSource::given) {
-    // This can't change another form: an infinity makes its whole group NaN there anyway.
+    // Changing x can't affect the other form, where an infinity makes its whole group NaN anyway.
 #pragma unroll
     for (Chunk<In>& row : x.rows) row.turn_infinities_to_nan();
   }
@@ -49,24 +49,25 @@ struct TileFormsMemory {
   TileStaging staging;
 };
 
-/// Which way a form's lines run decides which registers meet, so each way has its own code.
+/// A tile's forms by rows and by columns. Each combines other registers, so has its own code.
 struct TileForms {
   FormOutput by_rows;
   FormOutput by_columns;
   float* tile_column_sums;
+  float column_sum_gain;
 
-  TileForms(std::span<const CastForm> forms, float* sums) : tile_column_sums(sums) {
+  TileForms(std::span<const CastForm> forms, float* sums, float sum_gain = 1)
+      : tile_column_sums(sums), column_sum_gain(sum_gain) {
     for (const CastForm& form : forms) {
-      // A second form by tensor or block takes the columns: one scale fits lines of either way.
+      // A second form by tensor or block takes the columns' slot, as one scale suits both ways.
       const bool takes_rows = lines_are_rows(form.granularity) && !by_rows.exists;
-      // Through a reference: assigning a temporary to a conditional, GCC 12 builds it in one arm
-      // only.
+      // Use a reference: GCC 12 builds a temporary assigned to a conditional in one arm only.
       FormOutput& output = takes_rows ? by_rows : by_columns;
       output = {true, form, TileWriter(form.codes)};
     }
   }
 
-  /// The thread's fold for `make`. It is fetched apart, so that other work can hide the wait.
+  /// The thread's fold for `make`. It is fetched early, so that other work can hide the latency.
   __device__ float fetch_fold(const TilePlace& tile) const {
     if (has_row()) return fold_of(by_rows.form, true, tile, own_line());
     return has_column() ? fold_of(by_columns.form, false, tile, own_line()) : 1.0F;
@@ -88,7 +89,7 @@ struct TileForms {
     if (has_row()) find_multiplier(by_rows.form, true, tile, line, shared.rows);
     if (has_column()) find_multiplier(by_columns.form, false, tile, line, shared.columns);
     if (tile_column_sums != nullptr && threadIdx.x < kTileLength) {
-      shared.sums.write(tile_column_sums, shape, tile.written, line);
+      shared.sums.write(tile_column_sums, shape, tile.written, line, column_sum_gain);
     }
     __syncthreads();
 

@@ -20,17 +20,18 @@ struct TileLines {
   __device__ float& operator[](int line) { return reinterpret_cast<float*>(patches)[line]; }
 };
 
-/// Combines what the 16 patches along each line have found, in a fixed order.
+/// Reduces the values of the 16 patches along each line, in a fixed order.
 class LineReduction {
  public:
-  /// `own` covers the lines of patch `patch`, and is number `place` of the 16 along them.
+  /// Records a patch's values: `patch` is its index across the lines, and `place` its index among
+  /// the 16 along them.
   __device__ void put(int patch, int place, const PatchLines& own) {
     places_[place].lines.patches[patch] = own;
   }
 
   __device__ void put_line(int line, int place, float own) { places_[place].lines[line] = own; }
 
-  /// A barrier must stand between those and these.
+  /// A barrier must separate the writes above from the reads below.
   __device__ float sum(int line) {
     return combine(line, [](float a, float b) { return a + b; });
   }
@@ -39,7 +40,7 @@ class LineReduction {
     return combine(line, [](float a, float b) { return ptx::max_or_nan(a, b); });
   }
 
-  /// For a whole warp, each of whose lanes takes four lines.
+  /// The whole tile's maximum. A whole warp must call this, and each lane takes four lines.
   __device__ float largest_of_tile() {
     std::uint32_t bits = 0;
 #pragma unroll
@@ -61,7 +62,7 @@ class LineReduction {
     return result;
   }
 
-  /// Neighbouring lanes write the same lines in different places. Padding parts their banks.
+  /// Neighbouring lanes write the same lines of different places. Padding avoids bank conflicts.
   struct Place {
     TileLines lines;
     float padding[4];
@@ -70,7 +71,7 @@ class LineReduction {
   Place places_[kPatchesAcross];
 };
 
-/// A tile's share of the sums of a matrix's columns.
+/// A tile's partial sums of a matrix's columns.
 class ColumnSums {
  public:
   template <typename In>
@@ -86,12 +87,12 @@ class ColumnSums {
     reduction_.put(across, down, sums);
   }
 
-  /// After a barrier. `tile_sums` has a row for each row of tiles.
-  __device__ void write(float* tile_sums, Shape shape, Element tile, int column) {
+  /// Writes one column's sum, after a barrier. `tile_sums` has a row for each row of tiles.
+  __device__ void write(float* tile_sums, Shape shape, Element tile, int column, float gain) {
     if (tile.column + column >= shape.columns) return;
     const std::int64_t row =
         tile.batch * ceil_div(shape.rows, kTileLength) + tile.row / kTileLength;
-    tile_sums[row * shape.columns + tile.column + column] = reduction_.sum(column);
+    tile_sums[row * shape.columns + tile.column + column] = reduction_.sum(column) * gain;
   }
 
  private:

@@ -39,16 +39,16 @@ class TileWalk {
   constexpr const CastOrder& order() const { return order_; }
   constexpr Shape shape() const { return shape_; }
 
-  /// With groups, these read global memory.
+  /// This block's tile. With groups, this and `ahead` read global memory.
   template <bool Grouped>
   __device__ TilePlace own() const {
     return place<Grouped>(blockIdx.x);
   }
 
-  /// A later block's, to be prefetched. The last blocks name their own.
+  /// A later block's tile, to be prefetched. The last blocks get their own.
   template <bool Grouped>
   __device__ TilePlace ahead() const {
-    // At three times this, tiles are evicted before their turn.
+    // At three times this distance, tiles are evicted before they are used.
     constexpr std::uint32_t kBlocksAhead = 128;
     return place<Grouped>(blockIdx.x + (kBlocksAhead < gridDim.x - blockIdx.x ? kBlocksAhead : 0));
   }

@@ -8,8 +8,8 @@ namespace octavo::cuda {
 /// The codes are only moved, so either format serves for both.
 using CodePatch = Patch<E4M3>;
 
-/// Lets the rows of a transposed tile leave in whole cache lines. A row of it is 16 chunks, which
-/// are permuted so that neither its writers nor its readers meet in a bank.
+/// Shared memory through which a transposed tile is stored in whole cache lines. A row is 16
+/// chunks, swizzled so that neither writers nor readers have bank conflicts.
 struct alignas(16) TileStaging {
   uint2 chunks[kTileLength][kPatchesAcross];
 };
@@ -26,9 +26,10 @@ class TileWriter {
   __device__ void write(const CodePatch& patch, Element tile, TileStaging& staging) const {
     const Element at = PatchIndex::own().origin(tile);
     if (!transposes_) return write_rows(patch, at, rows_.is_whole(tile));
-    const CodePatch turned = patch.transposed();
-    if (rows_.is_whole(tile.transposed())) return write_staged(turned, tile.transposed(), staging);
-    write_rows(turned, at.transposed(), false);
+    const CodePatch transposed = patch.transposed();
+    if (rows_.is_whole(tile.transposed()))
+      return write_staged(transposed, tile.transposed(), staging);
+    write_rows(transposed, at.transposed(), false);
   }
 
   constexpr bool uses_staging() const { return transposes_; }
@@ -47,7 +48,7 @@ class TileWriter {
                count_inside(at.column, view.shape.columns, kChunkLength));
   }
 
-  /// A loop that the compiler leaves rolled, so that this rare path costs the common one nothing.
+  /// Writes a patch at the edge. The loop stays rolled, so this rare path doesn't slow the others.
   __device__ static void write_edge(CodePatch patch, E4M3* to, std::int64_t stride, int rows,
                                     int columns) {
     if (columns <= 0) return;
@@ -58,12 +59,13 @@ class TileWriter {
     }
   }
 
-  __device__ void write_staged(const CodePatch& turned, Element tile, TileStaging& staging) const {
+  __device__ void write_staged(const CodePatch& transposed, Element tile,
+                               TileStaging& staging) const {
     const auto [down, across] = PatchIndex::own();
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row) {
-      staging.chunks[across * kChunkLength + row][down ^ across] = {turned.rows[row].words[0],
-                                                                    turned.rows[row].words[1]};
+      staging.chunks[across * kChunkLength + row][down ^ across] = {transposed.rows[row].words[0],
+                                                                    transposed.rows[row].words[1]};
     }
     __syncthreads();
 
@@ -77,7 +79,7 @@ class TileWriter {
     for (int row = 0; row < 16; row += 4, to += 4 * view.strides.row) {
       const uint4 both =
           *reinterpret_cast<const uint4*>(&staging.chunks[first_row + row][2 * (pair ^ warp)]);
-      // An odd `across` has also swapped the two.
+      // For an odd `across`, the swizzle has also swapped the two chunks.
       *reinterpret_cast<uint4*>(to) =
           row < kChunkLength ? both : uint4{both.z, both.w, both.x, both.y};
     }

@@ -8,7 +8,7 @@ namespace octavo::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kGroupsEach = ceil_div(kMostGroups + 1, kThreads);
+constexpr int kGroupsEach = ceil_div(kMaxGroups + 1, kThreads);
 
 /// The last group that starts at `tile` or before. An empty one starts where the next does.
 __device__ int group_of(int tile, const int* first_tiles, int last) {
@@ -27,7 +27,7 @@ __device__ int group_of(int tile, const int* first_tiles, int last) {
 __global__ void __launch_bounds__(kThreads) lay_out_groups_kernel(const GroupJob job) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scans[2];
-  __shared__ int first_tiles[kMostGroups + 1];
+  __shared__ int first_tiles[kMaxGroups + 1];
   const Groups& groups = job.groups;
   const int own = static_cast<int>(threadIdx.x) * kGroupsEach;
   wait_for_earlier_kernels();

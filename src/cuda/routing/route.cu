@@ -1,4 +1,4 @@
-// A stable counting sort of the choices by expert. No order depends on an atomic, so it repeats.
+// A stable counting sort of the choices by expert. Deterministic: no order depends on an atomic.
 #include <cub/block/block_load.cuh>
 #include <cub/block/block_scan.cuh>
 #include <cub/block/block_store.cuh>
@@ -48,7 +48,7 @@ class Share {
 
 __global__ void __launch_bounds__(kCountThreads)
     count_choices_kernel(const __grid_constant__ RoutingJob job) {
-  __shared__ int counts[kMostGroups + 1];
+  __shared__ int counts[kMaxGroups + 1];
   const Share share(job);
   share.for_each_count([&](int expert, int&) { counts[expert] = 0; });
   __syncthreads();
@@ -61,11 +61,11 @@ __global__ void __launch_bounds__(kCountThreads)
   share.for_each_count([&](int expert, int& count) { count = counts[expert]; });
 }
 
-/// Turns each count into the first row of those choices.
+/// An exclusive scan, which turns each count into the first row of those choices.
 __global__ void __launch_bounds__(kScanThreads)
     place_shares_kernel(const __grid_constant__ RoutingJob job) {
   constexpr int kEach = 8;
-  // One multiprocessor writes a sector a clock, however little of it, so accesses must coalesce.
+  // A multiprocessor writes one sector a clock, even a partial one, so accesses must coalesce.
   using Load = cub::BlockLoad<int, kScanThreads, kEach, cub::BLOCK_LOAD_WARP_TRANSPOSE>;
   using Store = cub::BlockStore<int, kScanThreads, kEach, cub::BLOCK_STORE_WARP_TRANSPOSE>;
   using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kScanThreads)
 template <typename Weight>
 __global__ void __launch_bounds__(kWarpThreads)
     place_choices_kernel(const __grid_constant__ RoutingJob job) {
-  __shared__ int next_rows[kMostGroups + 1];
+  __shared__ int next_rows[kMaxGroups + 1];
   const Share share(job);
   const Routing& routing = job.routing;
   wait_for_earlier_kernels();

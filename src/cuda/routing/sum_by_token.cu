@@ -1,5 +1,4 @@
-// Each token fetches the rows of its choices. With no scatter there is no atomic, so the bits
-// repeat.
+// Each token gathers and sums the rows of its choices. Without atomics, it is deterministic.
 #include "cuda/jobs.h"
 #include "cuda/quantize/regular_row.cuh"
 

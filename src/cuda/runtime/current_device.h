@@ -4,10 +4,15 @@
 
 namespace octavo::cuda {
 
-/// Throws a DeviceError unless `device` is a Hopper GPU.
+/// Throws a DeviceError that names the driver to install, unless `cuda_version` is 13.0 or later.
+/// It is as `cudaDriverGetVersion` gives it: 12080 for 12.8, and 0 without a driver.
+void require_recent_driver(int cuda_version);
+
+/// The number of multiprocessors. Throws a DeviceError unless the driver is recent enough and
+/// `device` is a Hopper GPU.
 int count_hopper_multiprocessors(int device);
 
-/// Makes a GPU current on this thread, which may never have used CUDA, for its lifetime.
+/// Makes a GPU current for this object's lifetime, even on a thread that has never used CUDA.
 class CurrentDevice {
  public:
   explicit CurrentDevice(int device);
@@ -16,7 +21,7 @@ class CurrentDevice {
   ~CurrentDevice();
 
  private:
-  // A context and not a device: going back to "device 0" would create a context there.
+  // Restore a context and not a device: going back to "device 0" would create a context there.
   CUcontext outer_context_ = nullptr;
   bool switched_ = false;
 };

@@ -36,6 +36,8 @@ const Driver& driver() {
     look_up("cuCtxGetCurrent", found.get_context);
     look_up("cuCtxGetDevice", found.get_device);
     look_up("cuCtxSetCurrent", found.set_context);
+    look_up("cuCtxGetId", found.get_context_id);
+    look_up("cuLaunchKernelEx", found.launch);
     look_up("cuTensorMapEncodeTiled", found.encode_tensor_map);
     return found;
   }();

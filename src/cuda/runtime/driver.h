@@ -17,6 +17,8 @@ struct Driver {
   decltype(&cuCtxGetCurrent) get_context;
   CUresult (*get_device)(CUdevice*);
   decltype(&cuCtxSetCurrent) set_context;
+  decltype(&cuCtxGetId) get_context_id;
+  decltype(&cuLaunchKernelEx) launch;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
 };
 

@@ -9,7 +9,7 @@
 namespace octavo::cuda {
 namespace {
 
-/// Codes are only moved, so they pass for bytes.
+/// TMA only moves FP8 codes, so they are declared as bytes.
 CUtensorMapDataType type_of(DType dtype) {
   if (dtype == DType::float32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   if (dtype == DType::float16) return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;

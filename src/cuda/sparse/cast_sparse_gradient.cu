@@ -6,7 +6,7 @@
 namespace octavo::cuda {
 namespace {
 
-/// The values of a piece that its nibbles name.
+/// Picks out of a piece the values that its metadata keeps.
 template <typename In>
 __device__ Chunk<In> kept_of(const Chunk<In> (&piece)[2], std::uint32_t nibbles) {
   Chunk<In> kept;
@@ -16,7 +16,7 @@ __device__ Chunk<In> kept_of(const Chunk<In> (&piece)[2], std::uint32_t nibbles)
     const std::uint32_t* const words = &piece[group / 2].words[group % 2 * Chunk<In>::kWords / 2];
     if constexpr (sizeof(In) == 2) {
       // Place p is bytes 2p and 2p + 1.
-      kept.words[group] = ptx::permute(words[0], words[1], first * 0x22 + second * 0x2200 + 0x1010);
+      kept.words[group] = ptx::prmt(words[0], words[1], first * 0x22 + second * 0x2200 + 0x1010);
     } else {
       kept.words[2 * group] = first == 0 ? words[0] : first == 1 ? words[1] : words[2];
       kept.words[2 * group + 1] = second == 3 ? words[3] : second == 2 ? words[2] : words[1];
@@ -58,7 +58,7 @@ struct Differentiated {
       codes[piece].keep_first(pieces.remaining_codes(piece));
       kept[piece] = Chunk<float>::from([&](int i) {
         const float code = codes[piece][i];
-        return code == 0 ? 0 : gradient[i] * ptx::approximate_root(code) * factor;
+        return code == 0 ? 0 : gradient[i] * ptx::sqrt_approx(code) * factor;
       });
     }
   }

@@ -1,4 +1,4 @@
-// The 2:4 choice on words, so that groups of 16-bit values are ranked two at a time.
+// The 2:4 choice on packed words, so that groups of 16-bit values are ranked two at a time.
 #pragma once
 
 #include "cuda/ptx/packed.cuh"
@@ -6,14 +6,15 @@
 
 namespace octavo::cuda {
 
-/// Word i has place i of one group, or of two.
+/// Word i holds position i of one group, or of two groups of 16-bit values.
 template <typename T>
 struct Places {
   using Math = ptx::Packed<T>;
 
   std::uint32_t words[kSparseGroup];
 
-  /// By `sparse_key`, if there is no minus infinity. `key_bits` keeps or clears the signs.
+  /// Ranks as `sparse_key` does, provided there is no minus infinity. `key_bits` keeps or clears
+  /// the signs.
   __device__ SparseChoice choose(std::uint32_t key_bits) const {
     std::uint32_t keys[kSparseGroup];
 #pragma unroll
@@ -30,7 +31,7 @@ struct Places {
   }
 };
 
-/// The two places that a group's nibble names.
+/// The two kept positions that a group's nibble of metadata names.
 struct KeptPlaces {
   std::uint32_t first;
   std::uint32_t second;

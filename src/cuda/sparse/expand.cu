@@ -1,4 +1,4 @@
-// From a sparse matrix back to values.
+// Dequantizes a sparse matrix into a dense one.
 #include "cuda/jobs.h"
 #include "cuda/quantize/chunk.cuh"
 #include "cuda/quantize/row_share.cuh"

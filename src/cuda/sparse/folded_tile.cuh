@@ -31,8 +31,8 @@ class FoldedPatchLoader {
     const bool has_columns = at.column < x.shape.columns;
     // Addresses in 64 bits would be a third of these kernels' instructions.
     const auto stride = static_cast<std::uint32_t>(x.codes.strides.row);
-    ptx::settle_global(codes);
-    ptx::settle_global(metadata);
+    ptx::materialize_global(codes);
+    ptx::materialize_global(metadata);
 #pragma unroll
     for (int row = 0; row < kChunkLength; ++row) {
       const int token = tiles.tokens.token_at(at.row + row);
@@ -47,7 +47,7 @@ class FoldedPatchLoader {
         token < 0 ? 0 : *x.scales.at(0, token, 0) * *tiles.source.fold.at(0, token, 0);
   }
 
-  /// After a barrier.
+  /// The thread's patch, with zeros in the dropped places. Needs a barrier after the loads.
   __device__ Patch<BFloat16> expand(const TileLines& shared_factors) const {
     const PatchLines factors = shared_factors.patches[PatchIndex::own().down];
     Patch<BFloat16> patch;
@@ -59,12 +59,12 @@ class FoldedPatchLoader {
       for (int group = 0; group < 2; ++group) {
         const std::uint32_t kept = ptx::pack_pair<BFloat16>(codes[2 * group] * factors[row],
                                                             codes[2 * group + 1] * factors[row]);
-        // A byte for each place, which names the two bytes that it takes: 0x54 those of `dropped`,
-        // 0x10 those of the first kept value, and 0x32 those of the second.
+        // `sources` has a `prmt` selector byte for each place: 0x54 takes `dropped`, 0x10 the first
+        // kept value, and 0x32 the second.
         const auto [first, second] = KeptPlaces::of(nibbles_[row], group);
         const std::uint32_t sources = 0x54545454 ^ 0x44U << 8 * first ^ 0x66U << 8 * second;
-        patch.rows[row].words[2 * group] = ptx::permute(kept, dropped, sources);
-        patch.rows[row].words[2 * group + 1] = ptx::permute(kept, dropped, sources >> 16);
+        patch.rows[row].words[2 * group] = ptx::prmt(kept, dropped, sources);
+        patch.rows[row].words[2 * group + 1] = ptx::prmt(kept, dropped, sources >> 16);
       }
     }
     return patch;

@@ -21,15 +21,15 @@ class RowPieces {
   __device__ const RowShare& share() const { return share_; }
   __device__ std::int64_t stacked_row() const { return stacked_row_; }
   __device__ std::int64_t column(int piece) const { return first() + offset(piece); }
-  /// From the piece's start to the row's end, maybe negative.
+  /// The columns from the piece's start to the row's end, maybe negative.
   __device__ int remaining(int piece) const { return remaining_ - offset(piece); }
   __device__ int remaining_codes(int piece) const {
     return ceil_div(remaining(piece), kSparseGroup) * kSparseKept;
   }
   __device__ bool has_metadata(int piece) const { return offset(piece) < described_; }
 
-  // Each of these returns a function from a piece to its address. Worked out whole for each piece,
-  // the addresses would take a quarter of the kernel's instructions.
+  // Each of these returns a function from a piece to its address. Computed from scratch for each
+  // piece, the addresses would take a quarter of the kernel's instructions.
 
   template <typename T>
   __device__ auto in_rows(const View& view) const {
@@ -40,10 +40,10 @@ class RowPieces {
     E4M3* const start = view.at<E4M3>(share_.batch, share_.row, 0) + (first() >> 1);
     return [=, this](int piece) { return start + (offset(piece) >> 1); };
   }
-  /// The first column and the offsets have no bit in common, so their places add up.
+  /// The first column and the pieces' offsets have no bit in common, so their addresses add up.
   __device__ auto in_metadata(const Metadata& metadata) const {
     std::uint8_t* start = metadata.at(stacked_row_, first());
-    ptx::settle_global(start);
+    ptx::materialize_global(start);
     return [=, this](int piece) {
       return reinterpret_cast<std::uint16_t*>(start + metadata.offset(0, offset(piece)));
     };
@@ -62,8 +62,9 @@ class RowPieces {
   int described_;
 };
 
-/// A `Source` has the type of its `Job` and of what it holds, `Held`. `keep` fills the held chunks,
-/// and `finish` turns a held value into the one that is cast, without changing their order.
+/// `Source` defines its `Job` type, and the type `Held` of the values kept in registers. Its `keep`
+/// fills the held chunks. Its `finish` turns a held value into the one that is cast, and must
+/// preserve their order.
 template <typename Source, int Count, bool IsLong>
 __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
     cast_kept_rows_kernel(const __grid_constant__ typename Source::Job job,
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
   __shared__ RowReduction<Largest> row_amax;
   const RowCastJob& rows = job.rows;
   RowShare share = launch.own(rows, Count);
-  // As in cast_rows.cu, a constant puts the offsets of long rows into their instructions.
+  // As in cast_rows.cu, a constant lane count makes the offsets of long rows immediates.
   if constexpr (IsLong) share.lanes = kWarpThreads;
   const RowPieces pieces(share, rows.x.shape, Count);
   const RowScaling scaling(rows, share, launch.cluster_size, row_amax);
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
   const float multiplier = rows.form.source == ScaleSource::given
                                ? scaling.given_multiplier()
                                : scaling.find_multiplier(largest);
-  if (rows.only_measures) return;
+  if (rows.amax_only) return;
   const auto codes = pieces.in_codes(rows.form.codes);
 #pragma unroll
   for (int piece = 0; piece < Count; ++piece) {
@@ -103,11 +104,11 @@ __global__ void __launch_bounds__(kMaxRowCastThreads, 1)
 
 template <typename In, typename Source>
 void cast_kept_rows(const typename Source::Job& job, cudaStream_t stream) {
-  constexpr int kMost = kMaxRowCastBytesPerThread / (2 * sizeof(Chunk<In>));
+  constexpr int kMax = kMaxRowCastBytesPerThread / (2 * sizeof(Chunk<In>));
   const RowLaunch rows(job.rows);
-  launch(job.rows.plan.chunks_per_thread == 2 * kMost
-             ? cast_kept_rows_kernel<Source, kMost, true>
-             : cast_kept_rows_kernel<Source, kMost / 2, false>,
+  launch(job.rows.plan.chunks_per_thread == 2 * kMax
+             ? cast_kept_rows_kernel<Source, kMax, true>
+             : cast_kept_rows_kernel<Source, kMax / 2, false>,
          rows.grid(), stream, job, rows);
 }
 

@@ -1,4 +1,5 @@
-// The first of two passes that prune along tokens. Its atomics are exact, so the result repeats.
+// The first of two passes that prune along tokens: each feature's amax and non-zeros. Its atomics
+// are exact, so the result is deterministic.
 #include "cuda/jobs.h"
 #include "cuda/quantize/tile_amax.cuh"
 #include "cuda/sparse/folded_tile.cuh"

@@ -1,4 +1,5 @@
-// One block finds the count of the last feature that is picked, a bit at a time, and then picks.
+// Picks the densest features in one block. A radix select finds the lowest count that is picked,
+// and a scan then numbers the picks.
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/jobs.h"
@@ -38,24 +39,26 @@ __global__ void __launch_bounds__(kThreads)
   const auto wanted = static_cast<std::uint32_t>(job.count);
   wait_for_earlier_kernels();
 
-  const std::uint32_t most = over_features<Largest>(job, [](std::uint32_t count) { return count; });
-  std::uint32_t least = 0;
-  for (int bit = 31 - __clz(static_cast<int>(most)); bit >= 0; --bit) {
-    const std::uint32_t tried = least | 1U << bit;
+  const std::uint32_t max_count =
+      over_features<Largest>(job, [](std::uint32_t count) { return count; });
+  std::uint32_t threshold = 0;
+  for (int bit = 31 - __clz(static_cast<int>(max_count)); bit >= 0; --bit) {
+    const std::uint32_t tried = threshold | 1U << bit;
     const auto reaches = [&](std::uint32_t count) { return count >= tried; };
-    if (over_features<Count>(job, reaches) >= wanted) least = tried;
+    if (over_features<Count>(job, reaches) >= wanted) threshold = tried;
   }
-  const auto exceeds = [&](std::uint32_t count) { return count > least; };
+  const auto exceeds = [&](std::uint32_t count) { return count > threshold; };
   const std::uint32_t ties = wanted - over_features<Count>(job, exceeds);
 
-  // One scan counts those above in its lower half, and those that tie in its upper.
+  // One scan counts the features above the threshold in its low 16 bits, and the ties in its high
+  // ones.
   std::uint32_t above_before = 0;
   std::uint32_t tied_before = 0;
   for (int first = 0; first < job.features; first += kThreads) {
     const int feature = first + static_cast<int>(threadIdx.x);
     const bool exists = feature < job.features;
-    const bool is_above = exists && job.non_zeros[feature] > least;
-    const bool is_tied = exists && job.non_zeros[feature] == least;
+    const bool is_above = exists && job.non_zeros[feature] > threshold;
+    const bool is_tied = exists && job.non_zeros[feature] == threshold;
     std::uint32_t before = 0;
     std::uint32_t total = 0;
     Scan(scan).ExclusiveSum(std::uint32_t{is_above} | std::uint32_t{is_tied} << 16, before, total);

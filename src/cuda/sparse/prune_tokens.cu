@@ -1,12 +1,12 @@
 // Prunes along tokens and transposes. A patch is two groups high, and a word holds one place of two
-// features, so the groups are ranked where they lie. Only the kept codes are turned.
+// features, so the groups are ranked in place. Only the kept codes are transposed.
 #include "cuda/jobs.h"
 #include "cuda/sparse/folded_tile.cuh"
 
 namespace octavo::cuda {
 namespace {
 
-/// What a patch makes of one feature.
+/// One feature's kept codes and metadata within a patch.
 struct PrunedColumn {
   std::uint32_t codes;
   std::uint8_t nibbles;
@@ -43,8 +43,7 @@ class FeaturePair {
   SparseChoice choices_[2];
 };
 
-/// Gathers what the 16 patches down a tile make of each feature, so that it leaves in whole
-/// sectors.
+/// Collects each feature's output from the 16 patches down a tile, to store it in whole sectors.
 class PrunedStaging {
  public:
   __device__ void put(const PrunedColumn (&columns)[kChunkLength]) {
@@ -61,7 +60,7 @@ class PrunedStaging {
     *reinterpret_cast<uint2*>(&nibbles_[down][across * kChunkLength]) = {nibbles[0], nibbles[1]};
   }
 
-  /// After a barrier. A run is 32 places, and so four patches.
+  /// Stores the tile, after a barrier. A run is 32 places, and so four patches.
   __device__ void write(const SparseMatrix& out, Element tile) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -72,7 +71,7 @@ class PrunedStaging {
       reinterpret_cast<uint4*>(to)[run] = {codes_[4 * run][line], codes_[4 * run + 1][line],
                                            codes_[4 * run + 2][line], codes_[4 * run + 3][line]};
     }
-    // The metadata of a run is followed by that of the next but one.
+    // In memory, the metadata of run r is followed by that of run r + 2.
     const auto line = static_cast<int>(threadIdx.x / 2);
     const auto run = static_cast<int>(threadIdx.x % 2);
     if (tile.column + line >= out.shape.rows) return;
@@ -86,7 +85,7 @@ class PrunedStaging {
   }
 
  private:
-  // Padding parts the banks of the rows that neighbouring lanes read.
+  // The padding avoids bank conflicts between the rows that neighbouring lanes read.
   alignas(16) std::uint32_t codes_[kPatchesAcross][kTileLength + 4];
   alignas(8) std::uint8_t nibbles_[kPatchesAcross][kTileLength + 8];
 };
@@ -95,7 +94,7 @@ struct FeatureTerms {
   TileLines multipliers;
   alignas(16) int remainder_rows[kTileLength];
 
-  /// The first tile down writes the scales.
+  /// Finds a feature's multiplier and remainder row. Only the top row of tiles writes the scales.
   __device__ void find(const TokenPruneJob& job, Element tile, int line) {
     const std::int64_t feature = tile.column + line;
     const bool exists = feature < job.out.shape.rows;
@@ -129,8 +128,8 @@ __global__ void __launch_bounds__(kTileThreads, 3)
   std::uint8_t* rest_codes = rest.at<std::uint8_t>(0, 0, 0) + place / 2;
   std::uint8_t* rest_metadata = job.remainder.metadata.at(0, place);
   const auto rest_stride = static_cast<std::uint32_t>(rest.strides.row);
-  ptx::settle_global(rest_codes);
-  ptx::settle_global(rest_metadata);
+  ptx::materialize_global(rest_codes);
+  ptx::materialize_global(rest_metadata);
   PrunedColumn columns[kChunkLength];
 #pragma unroll
   for (int word = 0; word < Chunk<BFloat16>::kWords; ++word) {

@@ -1,6 +1,6 @@
 // Activates, ranks and casts rows in one read.
 #include "cuda/jobs.h"
-#include "cuda/quantize/pruning_tally.cuh"
+#include "cuda/quantize/pruning_counter.cuh"
 #include "cuda/sparse/choice.cuh"
 #include "cuda/sparse/kept_rows.cuh"
 
@@ -20,19 +20,19 @@ struct Pruned {
 
   template <int Count>
   __device__ static void keep(const Job& job, const RowPieces& pieces, Chunk<In> (&kept)[Count]) {
-    PruningTally tally;
+    PruningCounter counter;
     const auto metadata = pieces.in_metadata(job.metadata);
     const auto keep_piece = [&](int piece, const Chunk<In>& left, const Chunk<In>& right) {
       Chunk<In> values;
       const std::uint32_t nibbles =
           prune(left, job.keep, values.words, 1) |
           prune(right, job.keep, values.words + Chunk<In>::kWords / 2, 1 << 8);
-      if (pieces.has_metadata(piece) && !job.rows.only_measures) {
+      if (pieces.has_metadata(piece) && !job.rows.amax_only) {
         *metadata(piece) = static_cast<std::uint16_t>(nibbles | nibbles >> 16);
       }
       if constexpr (Squares) {
-        tally.add(left);
-        tally.add(right);
+        counter.add(left);
+        counter.add(right);
       }
       return values;
     };
@@ -62,7 +62,7 @@ struct Pruned {
         for (int i = 0; i < Count; ++i) kept[i] = i + 1 < Count ? kept[i + 1] : values;
       }
     }
-    if (Squares && !job.rows.only_measures) tally.deliver(job.counts, pieces.stacked_row());
+    if (Squares && !job.rows.amax_only) counter.flush(job.counts, pieces.stacked_row());
   }
 
  private:
@@ -101,17 +101,17 @@ struct Pruned {
     }
   }
 
-  /// Places past the row's end get a value that beats none.
+  /// Loads a chunk of any layout. Positions past the row's end get a value that ranks lowest.
   __device__ static Chunk<In> load_any(const Job& job, const RowPieces& pieces, int piece,
                                        int half) {
     const View& x = job.rows.x;
     const int count = pieces.remaining(piece) - half * kChunkLength;
     Chunk<In> chunk;
     if (count > 0) {
-      chunk = load_awkward<In>(x.at<In>(pieces.share().batch, pieces.share().row,
-                                        pieces.column(piece) + half * kChunkLength),
-                               x.strides.column, count,
-                               count >= 2 * kChunkLength && pieces.column(piece) + half > 0);
+      chunk = load_unaligned<In>(x.at<In>(pieces.share().batch, pieces.share().row,
+                                          pieces.column(piece) + half * kChunkLength),
+                                 x.strides.column, count,
+                                 count >= 2 * kChunkLength && pieces.column(piece) + half > 0);
     }
     if (job.keep == Keep::magnitude || count >= kChunkLength) return chunk;
     return Chunk<In>::from([&](int i) { return i < count ? chunk[i] : -kLargest<In>; });

@@ -1,4 +1,4 @@
-// Joins views of one kind, and drops the views and copies that change nothing.
+// Merges consecutive views of one kind, and drops the views and copies that change nothing.
 #include <algorithm>
 #include <utility>
 
@@ -86,7 +86,8 @@ class ViewCanceller {
     return broadcast(source, shape);
   }
 
-  /// A copy of what lies outside stays, since it may be there to outlast a write to its source.
+  /// Drops a copy that changes nothing. A copy of an `Outside`'s result stays, since it may be
+  /// there to survive a write to its source.
   std::optional<Value> simplify_copy(Value old) {
     const Value old_operand = before_[old].operands[0];
     const Value operand = rewriter_.moved(old_operand);
@@ -109,7 +110,7 @@ void cancel_views(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kCancelViews{
+constexpr GraphPass kCancelViews{
     .name = "cancel_views",
     .run = cancel_views,
     .needs = {Invariant::true_strides, Invariant::kernel_layouts},

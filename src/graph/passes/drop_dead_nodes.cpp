@@ -1,4 +1,5 @@
-// Drops what no `Outside` depends on. Other passes leave the nodes that they replace to this one.
+// Dead code elimination: drops what no `Outside` depends on. Other passes leave the nodes that they
+// replace to this one.
 #include "graph/passes/passes.h"
 #include "graph/rewriter.h"
 
@@ -26,7 +27,7 @@ void drop_dead_nodes(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kDropDeadNodes{
+constexpr GraphPass kDropDeadNodes{
     .name = "drop_dead_nodes",
     .run = drop_dead_nodes,
     .keeps = {Invariant::true_strides, Invariant::kernel_layouts, Invariant::lowerable},

@@ -6,7 +6,7 @@
 namespace octavo::graph {
 namespace {
 
-/// Of a constant, or of one that was given axes of length 1.
+/// The value of a float32 constant, even one that was reshaped to axes of length 1.
 std::optional<double> number_of(const Graph& graph, Value value) {
   if (graph[value].as<Reshape>() != nullptr) value = graph[value].operands[0];
   const auto* constant = graph[value].as<Constant>();
@@ -33,7 +33,7 @@ void fold_constants(Rewriter& rewriter) {
 
     if (left && right && type.dtype == DType::float32) {
       const double result = compute(arithmetic->kind, *left, *right);
-      // A scale that is off in its last place would change the codes of ties.
+      // Fold only if float32 agrees: a scale that is off by one ulp changes the codes of ties.
       if (static_cast<float>(result) == compute<float>(arithmetic->kind, *left, *right)) {
         return rewriter.as_shape(rewriter.constant(result), type.shape);
       }
@@ -51,7 +51,7 @@ void fold_constants(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kFoldConstants{
+constexpr GraphPass kFoldConstants{
     .name = "fold_constants",
     .run = fold_constants,
     .needs = {Invariant::true_strides},

@@ -42,7 +42,7 @@ class ScaleFolder {
     const Value old_product = known->second;
     const Node product = rewriter_.graph()[rewriter_.successor(old_product)];
     const Type product_type = rewriter_.type_of(rewriter_.successor(old_product));
-    // This one starts a quantizing, and would only make the kernel write a wider result.
+    // This scaling starts a quantization. Folding would only make the kernel write a wider result.
     if (is_clamped_[old] && element_bytes(type.dtype) > element_bytes(product_type.dtype))
       return {};
 
@@ -62,7 +62,7 @@ class ScaleFolder {
     return rewriter_.as_shape(rewriter_.successor(old_product), type.shape);
   }
 
-  /// Takes apart a row scale times a column scale, and looks through a broadcast.
+  /// Splits a row scale times a column scale into the two, and looks through a broadcast.
   std::vector<Value> split(Value factor) const {
     const Node& node = before_[factor];
     if (node.as<Broadcast>() != nullptr) return node.operands;
@@ -74,8 +74,8 @@ class ScaleFolder {
     return node.operands;
   }
 
-  /// `multiplier` scales the result. An operand can take it if it doesn't vary along the other's
-  /// axis.
+  /// Moves `multiplier`, which scales the result, into an operand's scale. That works only if it is
+  /// constant along the other operand's free axis.
   bool absorb(Dequantized& operand, Side side, Scale multiplier) {
     const std::size_t others_axis = multiplier.runs.size() - (side == Side::a ? 1 : 2);
     if (multiplier.runs[others_axis] != 0) return false;
@@ -90,7 +90,7 @@ class ScaleFolder {
   const Graph& before_;
   Uses uses_;
   std::vector<bool> is_clamped_;
-  /// For an old value that is now a product's result, that old product.
+  /// Maps each old value that is now a product's result to that old product.
   std::unordered_map<Value, Value> products_;
 };
 
@@ -101,7 +101,7 @@ void fold_scales(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kFoldScales{
+constexpr GraphPass kFoldScales{
     .name = "fold_scales",
     .run = fold_scales,
     .needs = {Invariant::no_dead_nodes},

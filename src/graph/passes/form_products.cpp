@@ -15,7 +15,7 @@ Result promised(std::optional<Result> result) {
   return *std::move(result);
 }
 
-/// The kernel reads one b for a whole stack, so a broadcast one needn't be copied out.
+/// Undoes a broadcast of b over the stack. The kernel can share one b, so it needn't be copied.
 Dequantized without_repeats(Rewriter& rewriter, const Dequantized& b) {
   const Type type = rewriter.type_of(b.codes);
   if (type.rank() != 3 || type.shape[0] == 0 || type.strides[0] != 0 || b.scale.runs[0] != 0) {
@@ -26,7 +26,7 @@ Dequantized without_repeats(Rewriter& rewriter, const Dequantized& b) {
   return promised(viewed(rewriter, first, Reshape{}, matrix));
 }
 
-/// The scale as `Quantized` wants it.
+/// Adds the scale in the shape and dtype that `Quantized` wants.
 Value add_scale(Rewriter& rewriter, Scale scale, Granularity granularity) {
   using enum Granularity;
   const Value entries = scale.entries ? *scale.entries : rewriter.constant(1);
@@ -70,7 +70,7 @@ void form_products(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kFormProducts{
+constexpr GraphPass kFormProducts{
     .name = "form_products",
     .run = form_products,
     .needs = {Invariant::no_dead_nodes},

@@ -1,4 +1,4 @@
-// Has a scaled product find the largest magnitude of its own result.
+// Fuses max(abs(result)) into the scaled product that computes the result.
 #include "graph/passes/passes.h"
 #include "graph/rewriter.h"
 #include "graph/uses.h"
@@ -21,9 +21,9 @@ void fuse_amax(Rewriter& rewriter) {
 
     const DType stored = before.type_of(product).dtype;
     const DType wanted = before.type_of(old).dtype;
-    // Rounding keeps the order, so this is the largest of the result as it is stored.
+    // Rounding is monotonic, so the rounded amax is the amax of the result as it is stored.
     const Value amax = rewriter.as_dtype(rewriter.product_amax(rewriter.moved(product)), stored);
-    // A second one gets memory of its own, so that `share_repeats` can leave the product one amax.
+    // A second reader gets a copy, so that `share_repeats` can merge the product's amax nodes.
     const bool is_first = !is_measured[product];
     is_measured[product] = true;
     return is_first ? rewriter.as_dtype(amax, wanted) : rewriter.cast(amax, wanted);
@@ -32,7 +32,7 @@ void fuse_amax(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kFuseAmax{
+constexpr GraphPass kFuseAmax{
     .name = "fuse_amax",
     .run = fuse_amax,
     .needs = {Invariant::lowerable},

@@ -1,8 +1,8 @@
-// Has a scaled product take over the bias, the residual, the activation and the narrowing cast that
+// Fuses into a scaled product the bias, the residual, the activation and the narrowing cast that
 // follow it.
 //
-// A step is taken over only if nothing else reads the result before it. So no value is lost, no
-// product is computed twice, and neither a bias nor a residual can depend on the product.
+// A step is fused only if nothing else reads the result before it. So no value is lost, no product
+// is computed twice, and neither a bias nor a residual can depend on the product.
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
@@ -28,14 +28,14 @@ class EpilogueFuser {
     if (const auto* activate = node.as<Activate>()) return fuse_activation(old, activate->kind);
     const auto* arithmetic = node.as<Arithmetic>();
     if (arithmetic == nullptr || arithmetic->kind != Arithmetic::add) return std::nullopt;
-    // Of two products, the later one takes the sum, and so neither moves past the other.
+    // In a sum of two products, fuse into the later one, so that neither moves past the other.
     const auto [earlier, later] = std::minmax(node.operands[0], node.operands[1]);
     if (const std::optional<Value> fused = fuse_addition(old, later, earlier)) return fused;
     return fuse_addition(old, earlier, later);
   }
 
  private:
-  /// A scaled product as it stands in the new graph, to be added to.
+  /// A scaled product of the new graph, into which more may be fused.
   struct Call {
     Value old_product;
     ScaledProduct product;
@@ -52,7 +52,7 @@ class EpilogueFuser {
                 rewriter_.type_of(product)};
   }
 
-  /// Lets `call` compute `old`.
+  /// Emits `call` as the replacement of `old`.
   Value replace(Value old, const Call& call) {
     const Type& type = before_.type_of(old);
     rewriter_.set_origin(before_[call.old_product].origin);
@@ -111,7 +111,7 @@ class EpilogueFuser {
   Rewriter& rewriter_;
   const Graph& before_;
   Uses uses_;
-  /// For an old value that is now a product's result, that old product.
+  /// Maps each old value that is now a product's result to that old product.
   std::unordered_map<Value, Value> products_;
 };
 
@@ -122,7 +122,7 @@ void fuse_epilogues(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kFuseEpilogues{
+constexpr GraphPass kFuseEpilogues{
     .name = "fuse_epilogues",
     .run = fuse_epilogues,
     .needs = {Invariant::lowerable, Invariant::no_dead_nodes},

@@ -1,8 +1,8 @@
-// Has a scaled product write FP8 codes, where nothing but a quantizing and an amax read its result.
+// Has a scaled product write FP8 codes, where only a quantization and an amax read its result.
 //
-// The quantizing must be the kernel's: one scale, and a clamp at the format's largest value,
-// without which a large value becomes NaN. The kernel is told whether a mark keeps infinities from
-// the clamp.
+// The quantization must match the kernel's: one scale, and a clamp at the format's largest value,
+// without which a large value becomes NaN. The kernel is told whether a `MarkInfinities` keeps
+// infinities from the clamp.
 #include <algorithm>
 #include <numeric>
 #include <unordered_map>
@@ -16,8 +16,8 @@
 namespace octavo::graph {
 namespace {
 
-/// All of the old graph.
-struct Quantizing {
+/// A matched quantization. Its values belong to the old graph.
+struct Quantization {
   Value cast = 0;
   std::optional<Value> factor;
   bool divides = false;
@@ -41,9 +41,10 @@ class ResultFuser {
     }
   }
 
-  /// The old order, but each product and what reads its amax wait for the product's new scale.
+  /// The order of visits: the old one, but each product, and what reads its amax, is delayed until
+  /// after the product's output scale.
   std::vector<Value> order() const {
-    // Twice the value after which a node comes, and 1 more if it waits for that.
+    // Sort keys: twice the value that a node follows, plus 1 if the node is delayed until after it.
     std::vector<int> turns(before_.size());
     for (Value value = 0; value < before_.size(); ++value) {
       turns[value] = own_turn(value);
@@ -59,9 +60,9 @@ class ResultFuser {
 
   std::optional<Value> visit(Value old) {
     const Node& node = before_[old];
-    if (const auto found = quantizings_.find(old); found != quantizings_.end()) {
+    if (const auto found = quantizations_.find(old); found != quantizations_.end()) {
       add_fused_product(old, found->second);
-    } else if (node.as<ProductAmax>() != nullptr && quantizings_.contains(node.operands[0])) {
+    } else if (node.as<ProductAmax>() != nullptr && quantizations_.contains(node.operands[0])) {
       return rewriter_.product_amax(rewriter_.successor(node.operands[0]));
     } else if (const auto cast = products_of_casts_.find(old); cast != products_of_casts_.end()) {
       return rewriter_.as_shape(rewriter_.successor(cast->second), before_.type_of(old).shape);
@@ -88,9 +89,10 @@ class ResultFuser {
     }
   }
 
-  /// Walks back from a cast to FP8. The mark may stand anywhere, and the scale before the clamp.
+  /// Matches a quantization, backwards from its cast to FP8. The `MarkInfinities` may stand
+  /// anywhere, but the scaling must come before the clamp.
   void match(Value cast) {
-    Quantizing quantizing{.cast = cast, .factor = {}};
+    Quantization quantization{.cast = cast, .factor = {}};
     const Clamp* clamp = nullptr;
     std::optional<Value> marked;
     Value step = uses_.source(before_[cast].operands[0]);
@@ -104,25 +106,25 @@ class ResultFuser {
       } else if (clamp == nullptr) {
         clamp = node.as<Clamp>();
         if (clamp != nullptr) next = node.operands[0];
-      } else if (!quantizing.factor) {
-        next = match_scaling(node, quantizing);
+      } else if (!quantization.factor) {
+        next = match_scaling(node, quantization);
       }
       if (!next) return;
       step = uses_.source(*next);
     }
-    quantizing.marks_infinities = marked.has_value();
-    const int readers = 1 + quantizing.marks_infinities + amax_counts_[step];
+    quantization.marks_infinities = marked.has_value();
+    const int readers = 1 + quantization.marks_infinities + amax_counts_[step];
     if (marked.value_or(step) != step || uses_.count(step) != readers || clamp == nullptr) return;
     const double largest =
         before_.type_of(cast).dtype == DType::e4m3 ? kLargest<E4M3> : kLargest<E5M2>;
-    // Even after a ReLU, since a scale may be negative.
-    if (*clamp != Clamp{-largest, largest} || !can_come_first(quantizing.factor, step)) return;
-    quantizings_.emplace(step, quantizing);
+    // Both bounds are needed even after a ReLU, since a scale may be negative.
+    if (*clamp != Clamp{-largest, largest} || !can_come_first(quantization.factor, step)) return;
+    quantizations_.emplace(step, quantization);
     products_of_casts_.emplace(cast, step);
   }
 
-  /// Gives what `node` scales by one number.
-  std::optional<Value> match_scaling(const Node& node, Quantizing& quantizing) const {
+  /// If `node` scales a tensor by one number, records that number and returns the tensor.
+  std::optional<Value> match_scaling(const Node& node, Quantization& quantization) const {
     const auto* arithmetic = node.as<Arithmetic>();
     if (arithmetic == nullptr || arithmetic->kind == Arithmetic::add) return std::nullopt;
     const auto is_number = [&](Value value) {
@@ -130,15 +132,15 @@ class ResultFuser {
     };
     Value scaled = node.operands[0];
     Value factor = node.operands[1];
-    quantizing.divides = arithmetic->kind == Arithmetic::divide;
-    if (!quantizing.divides && !is_number(factor)) std::swap(scaled, factor);
+    quantization.divides = arithmetic->kind == Arithmetic::divide;
+    if (!quantization.divides && !is_number(factor)) std::swap(scaled, factor);
     if (!is_number(factor)) return std::nullopt;
     // The kernel takes the same reciprocal, and so gives the same codes.
-    if (!quantizing.divides && is_reciprocal(factor)) {
+    if (!quantization.divides && is_reciprocal(factor)) {
       factor = before_[factor].operands[1];
-      quantizing.divides = true;
+      quantization.divides = true;
     }
-    quantizing.factor = factor;
+    quantization.factor = factor;
     return scaled;
   }
 
@@ -149,36 +151,37 @@ class ResultFuser {
     return dividend != nullptr && dividend->value == 1;
   }
 
-  /// A product can wait for a scale until the first `Outside` needs it. A scale that follows a
-  /// product directly might depend on this one's amax, or wait in turn.
+  /// Whether the scale can be computed before the product, which can be delayed only until an
+  /// `Outside` needs it. A scale that follows a product directly is refused: it might depend on
+  /// this one's amax, or be delayed itself.
   bool can_come_first(std::optional<Value> scale, Value product) const {
     if (!scale || before_[*scale].as<Constant>() != nullptr) return true;
     return !follows_product_[*scale] && *scale < first_outside_after_[product];
   }
 
   int own_turn(Value value) const {
-    const auto found = quantizings_.find(value);
-    if (found == quantizings_.end()) return 2 * value;
+    const auto found = quantizations_.find(value);
+    if (found == quantizations_.end()) return 2 * value;
     const std::optional<Value> scale = found->second.factor;
     if (!scale || before_[*scale].as<Constant>() != nullptr) return 2 * value;
     return std::max(2 * value, 2 * *scale + 1);
   }
 
-  void add_fused_product(Value old, const Quantizing& quantizing) {
-    Value scale = add_number(quantizing.factor);
-    if (!quantizing.divides) {
+  void add_fused_product(Value old, const Quantization& quantization) {
+    Value scale = add_number(quantization.factor);
+    if (!quantization.divides) {
       scale = rewriter_.arithmetic(Arithmetic::divide, rewriter_.constant(1), scale);
     }
     auto product = std::get<ScaledProduct>(before_[old].operation);
     product.has_out_scale = true;
-    product.saturates_infinities = !quantizing.marks_infinities;
+    product.saturates_infinities = !quantization.marks_infinities;
     std::vector<Value> operands = rewriter_.moved_operands(old);
     operands.push_back(scale);
-    const DType dtype = before_.type_of(quantizing.cast).dtype;
+    const DType dtype = before_.type_of(quantization.cast).dtype;
     rewriter_.set_successor(old, rewriter_.scaled_product(product, operands, dtype));
   }
 
-  /// In float32 and of rank 0. A constant is added anew, since its turn may not have come.
+  /// Adds a scalar as float32 of rank 0. A constant is added anew, since it may be unvisited.
   Value add_number(std::optional<Value> old) {
     if (!old) return rewriter_.constant(1);
     const auto* constant = before_[*old].as<Constant>();
@@ -196,7 +199,7 @@ class ResultFuser {
   std::vector<bool> follows_product_;
   /// The first `Outside` that depends on a value.
   std::vector<Value> first_outside_after_;
-  std::unordered_map<Value, Quantizing> quantizings_;  ///< by product
+  std::unordered_map<Value, Quantization> quantizations_;  ///< by product
   std::unordered_map<Value, Value> products_of_casts_;
 };
 
@@ -207,7 +210,7 @@ void fuse_fp8_results(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kFuseFp8Results{
+constexpr GraphPass kFuseFp8Results{
     .name = "fuse_fp8_results",
     .run = fuse_fp8_results,
     .needs = {Invariant::lowerable, Invariant::no_dead_nodes},

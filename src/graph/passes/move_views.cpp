@@ -1,8 +1,8 @@
-// Recognizes dequantizing, and moves the views that follow it onto the codes and the scale.
+// Recognizes dequantization, and moves the views that follow it onto the codes and the scale.
 //
-// The two alternate in a block scale's reshape, multiply and reshape, so one walk does both. It
-// adds its nodes beside the old ones. Only a product that the kernel can take comes to read them,
-// through two `Dequantize` nodes. Every other reader keeps what it had.
+// Scalings and views alternate in a block scale's reshape, multiply and reshape, so one walk does
+// both. It adds its nodes beside the old ones. Only a product that the kernel can take reads the
+// new nodes, through two `Dequantize` nodes. Every other reader keeps its old operands.
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -30,7 +30,7 @@ bool consumes_fp8(const Node& node) {
          node.as<ProductAmax>() != nullptr;
 }
 
-/// For a node that ends a dequantizing.
+/// Names, for a report, the node that breaks a chain of dequantization.
 std::string describe(const Node& node) {
   if (const auto* outside = node.as<Outside>()) return outside->name;
   if (const auto* arithmetic = node.as<Arithmetic>()) {
@@ -56,7 +56,7 @@ class ViewMover {
     if (consumes_fp8(node) || is_codes(old)) return std::nullopt;
     if (std::optional<Scale> scale = follow_spread(old)) spread_.emplace(old, *std::move(scale));
     if (std::optional<Dequantized> dequantized = follow_codes(old)) {
-      // No scale matters without codes, and an empty one no longer shows its blocks.
+      // An empty tensor needs no scale, and its scale no longer shows the blocks.
       if (element_count(shape_of(old)) == 0) dequantized->scale = unit_scale(shape_of(old));
       dequantized_.emplace(old, *std::move(dequantized));
       return std::nullopt;
@@ -126,7 +126,7 @@ class ViewMover {
   std::optional<Dequantized> follow_scaling(Value old) {
     const Node& node = before_[old];
     const Lengths& shape = shape_of(old);
-    // A scale may be stored in FP8 too. The codes are then the operand that repeats nothing.
+    // A scale may be stored in FP8 too. The codes are then the operand that isn't broadcast.
     const auto claim = [&](Value operand) {
       if (!dequantized_.contains(operand)) return 0;
       return as_scale(operand).counts == shape ? 2 : 1;
@@ -158,7 +158,7 @@ class ViewMover {
     return std::nullopt;
   }
 
-  /// Where one or both aren't dequantized.
+  /// Why a product is left alone, when one or both operands aren't dequantized FP8.
   Refusal refusal_for(Value a, Value b) const {
     const bool one_is_dequantized = dequantized_.contains(a) || dequantized_.contains(b);
     if (!one_is_dequantized && !lost_at_[a] && !lost_at_[b]) {
@@ -183,10 +183,10 @@ class ViewMover {
 
   Rewriter& rewriter_;
   const Graph& before_;
-  // What is known of old values, in terms of new ones.
+  // Old values that are dequantized codes or broadcast scales, in terms of new values.
   std::unordered_map<Value, Dequantized> dequantized_;
   std::unordered_map<Value, Scale> spread_;
-  /// For a value that FP8 reaches otherwise, the node that ended the dequantizing.
+  /// For any other value that comes from FP8, the node that broke the chain of dequantization.
   std::vector<std::optional<Value>> lost_at_;
 };
 
@@ -197,7 +197,7 @@ void move_views(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kMoveViews{
+constexpr GraphPass kMoveViews{
     .name = "move_views",
     .run = move_views,
     .needs = {Invariant::lowerable},

@@ -1,4 +1,4 @@
-// Copies whatever doesn't lie as its reader wants it: the kernel, or an `Outside`.
+// Copies each operand whose layout isn't the one that the kernel, or an `Outside`, expects.
 #include <unordered_map>
 #include <utility>
 
@@ -14,13 +14,14 @@ Value align_rows(Rewriter& rewriter, Value value) {
   return rewriter.copy(value, with_aligned_rows(type.dtype, type.shape).strides);
 }
 
-/// The copy is of b's transpose, so that `share_repeats` finds it equal to one made for an a.
+/// Copies b's transpose, so that `share_repeats` can merge it with an equal copy made for an a.
 Value align_columns(Rewriter& rewriter, Value value) {
   if (has_aligned_rows(with_last_axes_swapped(rewriter.type_of(value)))) return value;
   return rewriter.transpose(align_rows(rewriter, rewriter.transpose(value)));
 }
 
-/// No copy can repeat elements, so where a stride of 0 is expected, a broadcast follows it.
+/// Copies into the expected strides. A copy can't repeat elements, so a stride of 0 takes a
+/// broadcast after it.
 Value copy_as(Rewriter& rewriter, Value value, const Type& expected) {
   bool repeats = false;
   for (int axis = 0; axis < expected.rank(); ++axis) {
@@ -76,7 +77,7 @@ class LayoutNormalizer {
 
   Rewriter& rewriter_;
   const Graph& before_;
-  /// Readers outside that got one tensor still get one.
+  /// `Outside` nodes that read one tensor share one copy of it.
   std::unordered_map<Value, Value> copies_;
 };
 
@@ -87,7 +88,7 @@ void normalize_layouts(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kNormalizeLayouts{
+constexpr GraphPass kNormalizeLayouts{
     .name = "normalize_layouts",
     .run = normalize_layouts,
     .needs = {Invariant::lowerable, Invariant::no_dead_nodes},

@@ -9,27 +9,27 @@ namespace octavo::graph {
 
 class Rewriter;
 
-struct Pass {
+struct GraphPass {
   std::string_view name;
   void (*run)(Rewriter&) = nullptr;
   Invariants needs = {};
-  /// These hold afterwards if they held before.
+  /// The invariants that hold afterwards if they held before.
   Invariants keeps = {};
-  /// These hold afterwards in any case, which makes it their normalizing pass.
+  /// The invariants that always hold afterwards. The pipeline runs this pass when it needs one.
   Invariants restores = {};
 };
 
-extern const Pass kCancelViews;
-extern const Pass kFoldConstants;
-extern const Pass kShareRepeats;
-extern const Pass kMoveViews;
-extern const Pass kFoldScales;
-extern const Pass kFuseEpilogues;
-extern const Pass kFuseAmax;
-extern const Pass kFuseFp8Results;
+extern const GraphPass kCancelViews;
+extern const GraphPass kFoldConstants;
+extern const GraphPass kShareRepeats;
+extern const GraphPass kMoveViews;
+extern const GraphPass kFoldScales;
+extern const GraphPass kFuseEpilogues;
+extern const GraphPass kFuseAmax;
+extern const GraphPass kFuseFp8Results;
 
-extern const Pass kFormProducts;
-extern const Pass kNormalizeLayouts;
-extern const Pass kDropDeadNodes;
+extern const GraphPass kFormProducts;
+extern const GraphPass kNormalizeLayouts;
+extern const GraphPass kDropDeadNodes;
 
 }  // namespace octavo::graph

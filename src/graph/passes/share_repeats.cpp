@@ -1,4 +1,4 @@
-// Computes once what is asked for twice: casts, copies for the kernel, and any other node.
+// Common subexpression elimination, for casts, copies for the kernel and any other node.
 #include <cmath>
 #include <cstddef>
 #include <functional>
@@ -53,7 +53,7 @@ struct Computation {
       const auto* constant = graph[value].as<Constant>();
       return constant != nullptr && std::signbit(constant->value);
     };
-    // The two zeros compare equal, but their reciprocals don't.
+    // 0 and -0 compare equal, but their reciprocals don't.
     return is_negative(left) == is_negative(right) &&
            lies_like(graph.type_of(left), graph.type_of(right)) &&
            rewriter.moved_operands(left) == rewriter.moved_operands(right);
@@ -76,7 +76,7 @@ void share_repeats(Rewriter& rewriter) {
 
 }  // namespace
 
-constexpr Pass kShareRepeats{
+constexpr GraphPass kShareRepeats{
     .name = "share_repeats",
     .run = share_repeats,
     .needs = {Invariant::true_strides},

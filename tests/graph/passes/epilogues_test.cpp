@@ -56,10 +56,10 @@ TEST_F(FuseEpilogues, KeepsTheKernelsOrder) {
 TEST_F(FuseEpilogues, TakesOnlyARowAsABias) {
   const Value by_rows = product(8, 8);
   const Value regrouped = build.reshape(product(4, 8), {8, 4});
-  const Value turned = build.transpose(product(8, 8));
+  const Value transposed = build.transpose(product(8, 8));
   const Value stretched = product(8, 8);
   output({add(by_rows, input(bfloat16, {8, 1})), add(regrouped, input(bfloat16, {4})),
-          add(turned, input(bfloat16, {8})), add(stretched, input(bfloat16, {2, 8, 8}))});
+          add(transposed, input(bfloat16, {8})), add(stretched, input(bfloat16, {2, 8, 8}))});
   run();
   expect_fusions({{}, {}, {}, {}});
 }

@@ -13,8 +13,8 @@ using DropDeadNodes = PassTest;
 
 TEST_F(CancelViews, JoinsTransposes) {
   const Value x = input(float32, {2, 3, 4});
-  const Value turned = build.transpose(x, {1, 2, 0});
-  output({build.transpose(turned, {2, 0, 1}), build.transpose(turned, {0, 2, 1})});
+  const Value transposed = build.transpose(x, {1, 2, 0});
+  output({build.transpose(transposed, {2, 0, 1}), build.transpose(transposed, {0, 2, 1})});
   run();
   EXPECT_EQ(result.graph.size(), 3);
   EXPECT_EQ(result.graph[1].operation, Operation(Transpose{{1, 0, 2}}));

@@ -16,7 +16,7 @@ class Draws {
 
   Builder& build() { return build_; }
   bool chance(int percent) { return random_.between(0, 99) < percent; }
-  int between(int least, int most) { return random_.between(least, most); }
+  int between(int low, int high) { return random_.between(low, high); }
   template <typename Choice>
   Choice pick(std::initializer_list<Choice> choices) {
     return pick<Choice>(std::vector(choices));

@@ -1,0 +1,1 @@
+"""Connects the core to PyTorch: checks, strides, workspace, operators and autograd."""

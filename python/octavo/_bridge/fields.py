@@ -1,0 +1,73 @@
+"""Flattens a NamedTuple into the arguments of an operator or autograd, and unflattens it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple, get_args, get_origin
+
+import torch
+from torch import Tensor
+
+Flat = tuple[Any, ...]
+
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    torch.dtype: "ScalarType",
+    bool: "bool",
+    float: "float",
+    str: "str",
+    int: "int",
+}
+
+
+class Slot(NamedTuple):
+    """One flat argument."""
+
+    field: str
+    type: str
+    """As a schema spells it."""
+    member: int | None = None
+    """Its place in its field, if that is a tuple. Autograd takes no list with a gap in it."""
+
+    @property
+    def name(self) -> str:
+        return self.field if self.member is None else f"{self.field}_{self.member}"
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.startswith("Tensor")
+
+
+def _schema_type(annotation: Any) -> str:
+    kind, *optional = get_args(annotation) or (annotation,)
+    return _SCHEMA_TYPES[kind] + "?" * len(optional)
+
+
+class Fields:
+    """Each field is a tensor or an option, either of which may be optional, or a tuple of such."""
+
+    def __init__(self, kind: Any) -> None:
+        self.slots: list[Slot] = []
+        places: list[int | slice] = []
+        for field, annotation in kind.__annotations__.items():
+            start = len(self.slots)
+            if get_origin(annotation) is tuple:
+                members = enumerate(get_args(annotation))
+                self.slots += [Slot(field, _schema_type(each), i) for i, each in members]
+                places.append(slice(start, len(self.slots)))
+            else:
+                self.slots.append(Slot(field, _schema_type(annotation)))
+                places.append(start)
+        self._is_flat = len(places) == len(self.slots)
+        make, pick = partial(tuple.__new__, kind), itemgetter(*places)
+        self.nest: Callable[[Sequence[Any]], Any] = (
+            make if self._is_flat else lambda flat: make(pick(flat))
+        )
+
+    def flatten(self, nested: Flat) -> Flat:
+        if self._is_flat:
+            return nested
+        flat: list[Any] = []
+        for value in nested:
+            flat += value if isinstance(value, tuple) else (value,)
+        return tuple(flat)

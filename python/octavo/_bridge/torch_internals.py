@@ -1,0 +1,401 @@
+"""Every private name of PyTorch's eager side.
+
+Each is looked up when it is called, so a release that drops one breaks a feature, not the import.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Operators to compare with. One that a release lacks is None, which matches no call.
+TO_COPY: Any = getattr(torch.ops.aten, "_to_copy", None)
+PIN_MEMORY = getattr(torch.ops.aten, "_pin_memory", None)
+UNSAFE_VIEW: Any = getattr(torch.ops.aten, "_unsafe_view", None)
+CAN_SHALLOW_COPY = getattr(torch.ops.aten, "_has_compatible_shallow_copy_type", None)
+
+
+def is_plain_eager() -> bool:
+    """Whether no compiler, tracer, dispatch mode or torch.func transform has to see a call."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_under_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def records_derivatives() -> bool:
+    """In either mode of autograd."""
+    return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+
+
+def backward_pass_id() -> int:
+    """-1 outside a backward pass."""
+    return torch._C._current_graph_task_id()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_autograd_function() -> bool:
+    """`Function.forward` turns forward-mode gradients off, which `no_grad` doesn't."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def newest_node_number() -> int:
+    """Autograd numbers its nodes in the order in which it makes them."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int:
+    return torch._C._current_autograd_node()._sequence_nr()
+
+
+def is_graph_retained() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost pair, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_leaf_node(node: Any) -> bool:
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def will_execute(node: Any) -> bool:
+    """Raises RuntimeError for a leaf that `torch.autograd.grad` wants."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def tree_leaves(tree: object) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(tree)
+
+
+def tree_map_only(kind: type, change: Callable[[Any], Any], tree: object) -> Any:
+    return torch.utils._pytree.tree_map_only(kind, change, tree)
+
+
+def make_wrapper_subclass(kind: Any, *layout: Any, **options: Any) -> Any:
+    return kind._make_wrapper_subclass(kind, *layout, **options)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def local_tensor(dtensor: Any) -> Any:
+    """The object that it holds, where `to_local` gives a view."""
+    return dtensor._local_tensor
+
+
+def is_flattened_by_fsdp1(parameter: torch.Tensor) -> bool:
+    return "_fsdp_flattened" in vars(parameter)
+
+
+def rebind_gradient_hooks(tensor: torch.Tensor) -> None:
+    """`swap_tensors` leaves them on the Python object. Setting them ties them to its new data."""
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        setattr(tensor, hooks, getattr(tensor, hooks))
+
+
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def state_dict_hooks(module: torch.nn.Module) -> Collection[Any]:
+    return module._state_dict_hooks.values()
+
+
+def load_state_dict_pre_hook_table(module: torch.nn.Module) -> dict[int, Any]:
+    return module._load_state_dict_pre_hooks
+
+
+def is_convolution(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.conv._ConvNd)
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside the wrapper that `torch.compile` returns, or else `model`."""
+    return getattr(model, "_orig_mod", model)
+
+
+def assert_at_run_time(condition: bool) -> None:
+    """For a condition on data, on which a compiler can't branch."""
+    torch._check(condition)
+
+
+def run_while_tracing(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def mark_effectful(operator: str) -> None:
+    """This one is called at import, so it does nothing if PyTorch lacks the means."""
+    with suppress(AttributeError):
+        torch.library._register_effectful_op(operator, torch._library.effects.EffectType.ORDERED)
+
+
+def live_flop_registries() -> list[dict[Any, Any]]:
+    """A FlopCounterMode copies the global registry when it is made. Called at import too."""
+    modes = []
+    with suppress(AttributeError):
+        modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    counters = (getattr(mode, "counter", None) for mode in modes)
+    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]  # type: ignore[union-attr]
+
+
+def mark_compute_intensive(operators: Collection[Any]) -> bool:
+    """Has the partitioner weigh `operators` by their FLOPs. Returns whether it is imported yet.
+
+    Under a memory budget it takes every unknown operator as free to recompute. PyTorch's own switch
+    would apply to every other library's operators too. `operators` may still grow afterwards.
+    """
+    partitioners: Any = sys.modules.get("torch._functorch.partitioners")
+    is_included = getattr(partitioners, "is_non_builtin_to_include", None)
+    if is_included is None or is_included.__module__ == __name__:
+        return is_included is not None
+
+    def with_products(node: Any) -> bool:
+        is_product = getattr(node.target, "overloadpacket", None) in operators
+        # A checkpoint's policy has decided already, and PyTorch would try to save the whole tuple.
+        is_decided = node.meta.get("recompute") == partitioners.CheckpointPolicy.MUST_SAVE
+        return (is_product and not is_decided) or is_included(node)
+
+    partitioners.is_non_builtin_to_include = with_products
+    return True
+
+
+# Deferred tensors.
+
+
+def become(tensor: Tensor, value: Tensor) -> None:
+    """Gives a wrapper the memory and the history of `value`, which is of no use afterwards."""
+    torch._C._swap_tensor_impl(tensor, value)
+    tensor.__class__ = Tensor
+
+
+def allow_writes(view: Tensor) -> None:
+    """Autograd refuses them for the parts of a split, though not for the same slices."""
+    autograd: Any = torch._C._autograd
+    autograd._set_creation_meta(view, autograd.CreationMeta.DEFAULT)
+
+
+def innermost_function_mode() -> object:
+    count = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(count - 1) if count else None
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
+        yield
+
+
+def only_operators(names: Collection[str]) -> Any:
+    """A context in which any other operator of ATen raises, as does any under `no_grad`."""
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            """Or the first use would import it."""
+            return False
+
+        def __torch_dispatch__(
+            self, operator: Any, _: Any, arguments: Any = (), options: Any = None
+        ) -> Any:
+            if operator.overloadpacket.__name__ not in names or not torch.is_grad_enabled():
+                raise NotImplementedError(operator)
+            return operator(*arguments, **(options or {}))
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def regime_getters() -> tuple[Any, Any, Any, Any]:
+    """Of the hooks on saved tensors, a GPU's stream, Dynamo's callback, and torch.func's state."""
+    return (
+        torch._C._autograd._top_saved_tensors_default_hooks,
+        getattr(torch._C, "_cuda_getCurrentRawStream", None),
+        torch._C._dynamo.eval_frame.get_eval_frame_callback,
+        torch._C._are_functorch_transforms_active,
+    )
+
+
+def is_transformed() -> bool:
+    """Whether a tracer or a transform tells tensors apart by their identity."""
+    if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+        return True
+    is_traced = torch._C._is_tracing() or (
+        has_dispatch_mode()
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+    return (
+        is_traced or is_under_function_transform() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_mutating_operator(function: Any) -> bool:
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return any(schema.is_mutable for schema in function._schemas.values())
+    return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first is second or torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def outer_saved_tensors_hooks(hooks: Any) -> Iterator[None]:
+    """Lifts those that were pushed after `hooks`."""
+    lifted = []
+    while (top := saved_tensors_hooks()) is not None and top != hooks:
+        lifted.append(top)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for top in reversed(lifted):
+            torch._C._autograd._push_saved_tensors_default_hooks(*top)
+
+
+def is_saved_by_its_producer(x: Tensor) -> bool:
+    """As attention's output is. `x` may be a view of all of it."""
+    base = x if x._base is None else x._base
+    kind = type(base.grad_fn)
+    return base.numel() == x.numel() and any(
+        hasattr(kind, f"_raw_saved_{name}") for name in ("output", "result")
+    )
+
+
+def save_copy_instead(node: Any, x: Tensor) -> None:
+    """Lets `x` be changed in place, though a custom function's `node` has saved it."""
+    for raw, saved in zip(node._raw_saved_tensors, node.saved_tensors, strict=True):
+        if saved is not None and shares_memory(saved, x):
+            raw.register_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
+
+
+@functools.cache
+def watch_custom_functions(watcher: Callable[[tuple[Any, ...]], None]) -> bool:
+    """Has `watcher` see the arguments of each `autograd.Function.apply`. Returns whether it does.
+
+    PyTorch has no hook there, but `apply` first hands its arguments to this helper.
+    """
+    helpers: Any = torch._functorch.utils
+    unwrap, seen = getattr(helpers, "unwrap_dead_wrappers", None), []
+
+    class Trial(torch.autograd.Function):
+        @staticmethod
+        def forward(*_: object) -> None: ...
+
+    def watched(arguments: tuple[Any, ...]) -> Any:
+        if not torch.compiler.is_compiling():
+            watcher(arguments)
+        return unwrap(arguments)  # type: ignore[misc]
+
+    helpers.unwrap_dead_wrappers = lambda arguments: seen.append(arguments) or arguments  # type: ignore[func-returns-value]
+    Trial.apply()  # type: ignore[no-untyped-call]
+    helpers.unwrap_dead_wrappers = watched if seen else unwrap
+    return bool(seen)
+
+
+@functools.cache
+def watch_script_functions(watcher: Callable[[tuple[Any, ...]], None]) -> None:
+    """Has `watcher` see the arguments of each function of TorchScript, which no mode does."""
+    kind: Any = torch._C.ScriptFunction
+    call = kind.__call__
+
+    def watched(function: Any, /, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            watcher((*arguments, *options.values()))
+        return call(function, *arguments, **options)
+
+    kind.__call__ = watched
+
+
+@functools.cache
+def watch_compiled_calls(watcher: Callable[[], None]) -> None:
+    """Has `watcher` called before each compiled function. Dynamo must be loaded."""
+    frames: Any = sys.modules["torch._dynamo.eval_frame"]
+    enter = frames._maybe_set_eval_frame
+
+    def watched(callback: Any) -> Any:
+        if callback is not None:
+            watcher()
+        return enter(callback)
+
+    frames._maybe_set_eval_frame = watched
+
+
+def is_dynamo_loaded() -> bool:
+    return hasattr(sys.modules.get("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
+
+
+def with_side_effects(function: Callable[[], object]) -> None:
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function)
+
+
+@run_while_tracing
+def traced_graph_id() -> int:
+    """The body of a checkpoint is a graph of its own. It is 0 unless Dynamo is tracing."""
+    with suppress(AttributeError):
+        translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator
+        return id(translator.current_tx().output.current_tracer)
+    return 0
+
+
+def fake_tensors() -> Any:
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def hooks_of(module: torch.nn.Module) -> Collection[Any]:
+    """All that run around its forward, with None for any global ones."""
+    is_global = torch.nn.modules.module._has_any_global_hook()
+    forward = module._forward_pre_hooks, module._forward_hooks
+    backward = module._backward_pre_hooks, module._backward_hooks
+    if not (is_global or forward[0] or forward[1] or backward[0] or backward[1]):
+        return ()
+    return [None] * bool(is_global) + [
+        hook for each in forward + backward for hook in each.values()
+    ]
+
+
+def children_of(module: torch.nn.Module) -> Any:
+    """Several times as quick as `children()`. Some may be None."""
+    return module._modules.values()
+
+
+def attribute_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    return vars(module), module._buffers
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def replace_parameters(module: torch.nn.Module, values: dict[str, Tensor]) -> None:
+    """In a shallow copy, which shares the dictionary with its original."""
+    module._parameters = module._parameters | values  # type: ignore[assignment]

@@ -1,0 +1,1 @@
+"""The blocks of a model, as functions with autograd."""

@@ -1,0 +1,1 @@
+"""Whole models: finding their blocks, converting and freezing them, and their checkpoints."""

@@ -1,0 +1,136 @@
+"""What `advise` returns, for people and for programs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from octavo._bridge.printable import printable, table
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    in_features: int
+    out_features: int
+    """For experts, their hidden width."""
+    speedup: float
+    """Over bf16, for both passes in eager mode. A fused group's layers have the group's."""
+    convert: bool
+    reason: str
+    saved_bytes: int
+    """How much less is kept for the backward pass. A fused group's is on its first layer."""
+    work_share: float
+    """Its part of all the rows' time in bf16. A fused group's is on its first layer."""
+    recipe: str
+    """The one that it would take."""
+    experts: int | None
+    """None for a linear layer, as is the next."""
+    experts_per_token: int | None
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f}"
+
+
+def _cells(pattern: str, alike: list[Row]) -> dict[str, str]:
+    row = alike[0]
+    name = pattern if len(alike) > 1 else row.name
+    return {
+        "layer": printable(name, "utf-8") or "(the layer)",
+        "count": str(len(alike)),
+        "in": str(row.in_features),
+        "out": str(row.out_features),
+        "speed-up": f"{row.speedup:.2f}x",
+        "work": f"{row.work_share * len(alike):.1%}" if row.work_share else "",
+        "MiB saved": _mebibytes(row.saved_bytes * len(alike)) if row.saved_bytes else "",
+        "experts": f"{row.experts_per_token} of {row.experts}" if row.experts else "",
+        "convert": f"{'yes' if row.convert else 'no'}: {row.reason}",
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class Advice:
+    rows: tuple[Row, ...]
+    recipe: str
+    tokens: int
+    speedup: float
+    """Of all the rows together, with what is fused into them."""
+    cards: tuple[str, ...]
+    """The GPUs on which the cost model was calibrated."""
+    expert_cards: tuple[str, ...]
+    """Those on which it was calibrated for experts."""
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(row.saved_bytes for row in self.rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index]
+
+    def __repr__(self) -> str:
+        body = [*self._table(), "", *self._summary()] if self.rows else ["No linear layers."]
+        return "\n".join([*body, *self._sources()])
+
+    def _sources(self) -> Iterator[str]:
+        yield f"Predicted from measurements on: {', '.join(self.cards)}."
+        if all(row.experts is None for row in self.rows):
+            return
+        if self.expert_cards:
+            yield f"Experts are predicted from measurements on: {', '.join(self.expert_cards)}."
+        else:
+            yield "Those were of dense layers. No experts were measured."
+
+    def _table(self) -> list[str]:
+        """Layers that differ only in an index in their names share a line."""
+        folded = defaultdict(list)
+        for row in self.rows:
+            folded[replace(row, name=_INDEX.sub("*", row.name))].append(row)
+        lines = [_cells(key.name, alike) for key, alike in folded.items()]
+        filled = [heading for heading in lines[0] if any(line[heading] for line in lines)]
+        shown = [{heading: line[heading] for heading in filled} for line in lines]
+        return table(shown, flush_right={*filled} - {"layer", "convert"})
+
+    def _summary(self) -> Iterator[str]:
+        kinds = {
+            "linear layers": [row for row in self.rows if row.experts is None],
+            "stacks of experts": [row for row in self.rows if row.experts is not None],
+        }
+        counts = " and ".join(
+            f"{sum(row.convert for row in rows)} of {len(rows)} {kind}"
+            for kind, rows in kinds.items()
+            if rows
+        )
+        yield f"With {self.recipe} at {self.tokens} tokens a call, convert takes {counts}."
+        for subject, rows in zip(
+            ("The layers of a SparseMLP", "Experts"), kinds.values(), strict=True
+        ):
+            for recipe in {row.recipe for row in rows} - {self.recipe}:
+                yield f"{subject} have no {self.recipe} recipe, and take {recipe}."
+        if any(row.convert for row in self.rows):
+            yield (
+                f"All of them together run {self.speedup:.2f}x as fast as in bf16. Attention, "
+                "the loss and the optimizer are not counted."
+            )
+            change = "more" if self.saved_bytes < 0 else "less"
+            yield f"The backward pass needs {_mebibytes(abs(self.saved_bytes))} MiB {change}."
+
+
+def as_json(advice: Advice) -> dict[str, object]:
+    return {
+        "recipe": advice.recipe,
+        "tokens": advice.tokens,
+        "speedup": advice.speedup,
+        "saved_bytes": advice.saved_bytes,
+        "cards": advice.cards,
+        "expert_cards": advice.expert_cards,
+        "layers": [asdict(row) for row in advice],
+    }

@@ -1,0 +1,100 @@
+"""What becomes of each layer, and why. `convert` acts on it and `advise` reports it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeGuard
+
+import torch
+
+from octavo import nn
+from octavo._models.convert import classes, dispatched, inputs, plans, selection, structure
+from octavo._models.convert.plans import Plan
+
+Filter = Callable[[torch.nn.Module, str], bool]
+
+NEVER_CALLED = "never called by the example"
+
+
+class Decision(NamedTuple):
+    name: str
+    layer: torch.nn.Module
+    convert: bool
+    reason: str
+    plan: Plan
+
+
+def _verdict(layer: torch.nn.Module, plan: Plan, tokens: int, force: bool) -> tuple[bool, str]:
+    if plan.prediction.gains and not plan.is_held_back:
+        return True, f"gains {plan.manner}"
+    if force:
+        return True, "forced"
+    if classes.is_fp8(layer) or dispatched.is_selected(layer):
+        return True, "in FP8 already"
+    # A predicted gain may be within the model's error, or a loss on a slower host.
+    aim = "for a sure gain" if plan.prediction.speedup > 1 else "to gain"
+    return False, f"too small {aim} at tokens={tokens}, unless force=True"
+
+
+def _has_plain_projections(module: object) -> TypeGuard[nn.SparseMLP]:
+    """A SparseMLP whose layers are wrapped or parametrized calls them one by one, in any recipe."""
+    return isinstance(module, nn.SparseMLP) and all(
+        type(layer) in (torch.nn.Linear, nn.Linear) for layer in (module.up_proj, module.down_proj)
+    )
+
+
+def decide(
+    model: torch.nn.Module,
+    recipe: str,
+    *,
+    filter: Filter | None = None,
+    tokens: int = 1,
+    tokens_of: Mapping[torch.nn.Module, int] | None = None,
+    fuse: bool = True,
+    force: bool = False,
+) -> list[Decision]:
+    """One decision for each linear layer and stack of experts, in order. Nothing is changed.
+
+    `tokens_of` has the rows of the layers that an example called, and replaces `tokens`.
+    """
+    layers = list(selection.layers(model))
+    obstacles = {}
+    for name, layer, obstacle in layers:
+        if obstacle is not None:
+            obstacles[layer] = obstacle
+        elif filter is not None and not filter(layer, name):
+            obstacles[layer] = "turned down by the filter"
+        elif tokens_of is not None and layer not in tokens_of:
+            obstacles[layer] = NEVER_CALLED
+    rows: Mapping[torch.nn.Module, int] = defaultdict(lambda: tokens, tokens_of or {})
+    group_of = {
+        layer: group
+        for group in (structure.groups(model) if fuse else ())
+        if obstacles.keys().isdisjoint(group.layers) and not isinstance(group.owner, nn.SparseMLP)
+        if len({rows[layer] for layer in group.layers}) == 1
+        for layer in group.layers
+    }
+    sparse_mlp_of: dict[torch.nn.Module, nn.SparseMLP] = {
+        layer: mlp
+        for mlp in model.modules()
+        if _has_plain_projections(mlp)
+        for layer in (mlp.up_proj, mlp.down_proj)
+    }
+    kept = inputs.with_kept_input(model)
+    parent_of = {child: parent for parent in model.modules() for child in parent.children()}
+
+    decisions = []
+    for name, layer, _ in layers:
+        if layer in group_of:
+            plan = plans.for_group(group_of[layer], recipe, rows[layer])
+        elif layer in sparse_mlp_of:
+            plan = plans.for_sparse_mlp(layer, sparse_mlp_of[layer], rows[layer])
+        elif classes.plain_base(layer) is None:
+            plan = plans.for_stack(layer, parent_of.get(layer), recipe, rows[layer], fuse)
+        else:
+            plan = plans.for_layer(layer, recipe, rows[layer], layer in kept)
+        if layer in obstacles:
+            convert, reason = False, obstacles[layer]
+        else:
+            convert, reason = _verdict(layer, plan, rows[layer], force)
+        decisions.append(Decision(name, layer, convert, reason, plan))
+    return decisions

@@ -1,0 +1,95 @@
+"""How a layer, a fused group or a stack of experts would run in FP8, and what that would gain."""
+
+from typing import NamedTuple
+
+import torch
+
+from octavo import _core, nn
+from octavo._layers import sparse_mlp
+from octavo._layers.recipe import RECIPES
+from octavo._models.convert import classes, stacks, structure
+from octavo.nn import _plain_experts
+from octavo.nn._fusion_guards import is_frozen
+
+
+class Plan(NamedTuple):
+    recipe: str
+    prediction: _core.Prediction
+    """For the whole group, if the layer is judged in one."""
+    manner: str
+    """What follows "gains" in a reason."""
+    group: structure.Group | None = None
+    stack: stacks.Stack | None = None
+    is_held_back: bool = False
+    """Whether it fuses with a layer that has a prediction of its own, and no gain in that."""
+
+
+def experts_recipe(recipe: str) -> str:
+    """Experts have no "tensorwise". They are most of a model's work, so they take the default."""
+    return "rowwise" if recipe == "tensorwise" else recipe
+
+
+def _weights(*layers: torch.nn.Module) -> _core.Weights:
+    if all(map(is_frozen, layers)):
+        return _core.Weights.frozen
+    named = (each for layer in layers for each in layer.named_parameters())
+    is_trained = any(each.requires_grad for name, each in named if "bias" not in name)
+    # FSDP1 leaves a layer no parameters.
+    has_parameters = any(True for _ in layers[0].parameters())
+    return _core.Weights.fixed if has_parameters and not is_trained else _core.Weights.trained
+
+
+def for_layer(layer: torch.nn.Module, recipe: str, tokens: int, input_is_kept: bool) -> Plan:
+    in_features, out_features = classes.features(layer)
+    prediction = _core.predict_projections(
+        RECIPES[recipe], tokens, in_features, [out_features], False, input_is_kept, _weights(layer)
+    )
+    return Plan(recipe, prediction, "on its own")
+
+
+def for_group(group: structure.Group, recipe: str, tokens: int) -> Plan:
+    in_features, out_features = zip(*map(classes.features, group.readers), strict=True)
+    shared = RECIPES[recipe], tokens, in_features[0]
+    weights = _weights(*group.layers)
+    if group.down is None:
+        widths = list(out_features)
+        prediction = _core.predict_projections(*shared, widths, group.is_normalized, False, weights)
+        manner = "in fused projections"
+    else:
+        hidden = classes.features(group.down)[0]
+        is_gated = sum(out_features) > hidden
+        prediction = _core.predict_gated_mlp(
+            *shared, hidden, group.is_normalized, is_gated, weights
+        )
+        manner = "in a fused MLP"
+    return Plan(recipe, prediction, manner + " with the norm" * group.is_normalized, group=group)
+
+
+def for_sparse_mlp(layer: torch.nn.Module, mlp: nn.SparseMLP, tokens: int) -> Plan:
+    """The cost model knows its two layers only apart and dense. It fuses only with both in FP8."""
+    plans: dict[torch.nn.Module, Plan] = {
+        each: for_layer(each, sparse_mlp.RECIPE, tokens, input_is_kept=False)
+        for each in (mlp.up_proj, mlp.down_proj)
+    }
+    is_held_back = not all(plan.prediction.gains for plan in plans.values())
+    return plans[layer]._replace(manner="in a SparseMLP, even unfused", is_held_back=is_held_back)
+
+
+def for_stack(
+    layer: torch.nn.Module, parent: torch.nn.Module | None, recipe: str, tokens: int, fuse: bool
+) -> Plan:
+    stack, recipe = stacks.sizes(layer, parent), experts_recipe(recipe)
+    shared = RECIPES[recipe], tokens, stack.experts
+    widths = stack.in_features, stack.out_features
+    if isinstance(layer, _plain_experts.GroupedLinear):
+        return Plan(
+            recipe,
+            _core.predict_grouped_layer(*shared, *widths, _weights(layer)),
+            "on its own",
+            stack=stack,
+        )
+    fused = stacks.would_fuse(layer, stack, fuse)
+    prediction = _core.predict_experts(
+        *shared, stack.experts_per_token, *widths, stack.is_gated, fused, _weights(layer)
+    )
+    return Plan(recipe, prediction, f"as {'fused' if fused else 'unfused'} experts", stack=stack)

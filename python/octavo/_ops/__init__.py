@@ -1,0 +1,1 @@
+"""Functions on tensors, without autograd: casts and products."""

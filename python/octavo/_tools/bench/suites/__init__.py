@@ -1,0 +1,32 @@
+"""The suites, by name."""
+
+from octavo._tools.bench.suites import (
+    codec,
+    decode,
+    experts,
+    gemm,
+    graph,
+    grid,
+    layers,
+    linear,
+    model,
+    quantize,
+    sparse,
+)
+
+SUITES = {
+    module.SUITE.name: module.SUITE
+    for module in (
+        gemm,
+        linear,
+        grid,
+        model,
+        layers,
+        experts,
+        sparse,
+        graph,
+        decode,
+        quantize,
+        codec,
+    )
+}

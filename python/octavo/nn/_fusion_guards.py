@@ -1,0 +1,121 @@
+"""Whether a fusion may do a module's work in its place, without anyone being able to tell.
+
+These run at every call, since hooks and adapters come and go, and `torch.compile` traces them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor
+
+from octavo._bridge import torch_internals
+from octavo._bridge.checks import is_foreign, is_wrapper
+
+KNOWN_FORWARDS: dict[type, object] = {}
+"""The forward of each class of FP8 linear layer. A subclass is not known."""
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether more than its class's forward runs at a call, which might swap its parameters."""
+    hooks = torch_internals.hooks_of(module)
+    return "forward" in module.__dict__ or any(not _only_records_output(hook) for hook in hooks)
+
+
+def _only_records_output(hook: object) -> bool:
+    """Once it is asked for hidden states or attentions, transformers leaves such hooks for good."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def _watched_parts(module: torch.nn.Module) -> list[torch.nn.Module]:
+    found: list[torch.nn.Module] = []
+    for child in torch_internals.children_of(module):
+        if child is not None:
+            found += [*child.modules()] if is_watched(child) else _watched_parts(child)
+    return found
+
+
+# The parts are held weakly too, since their hooks may refer to the scope.
+_WATCHED_GOING_FORWARD: WeakKeyDictionary[torch.nn.Module, WeakSet[Any]] = WeakKeyDictionary()
+
+
+def watched_parts(scope: torch.nn.Module) -> list[torch.nn.Module]:
+    """With all that they hold. As in `runs_fused`, a recomputation gets the first call's too."""
+    found = _watched_parts(scope)
+    if torch.compiler.is_compiling() or not (found or _WATCHED_GOING_FORWARD):
+        return found
+    if torch_internals.is_in_backward():
+        return [*found, *_WATCHED_GOING_FORWARD.get(scope, ())]
+    if torch.is_grad_enabled():
+        _WATCHED_GOING_FORWARD.pop(scope, None)
+        _WATCHED_GOING_FORWARD.update({scope: WeakSet(found)} if found else {})
+    return found
+
+
+def can_skip(layer: torch.nn.Module) -> bool:
+    """Whether a call of `layer` is its known forward and nothing else."""
+    kind = type(layer)
+    is_known = kind in KNOWN_FORWARDS and kind.forward is KNOWN_FORWARDS[kind]
+    return is_known and "forward" not in layer.__dict__ and not torch_internals.hooks_of(layer)
+
+
+def is_frozen(layer: torch.nn.Module) -> bool:
+    return hasattr(type(layer), "_scale_names")
+
+
+Parameters = tuple[list[Any], list[Tensor | None], str]
+
+
+def _frozen_parameters(layers: Sequence[Any]) -> Parameters | None:
+    """Frozen layers can share the cast of an input unless it has a static scale."""
+    if not all(is_frozen(layer) for layer in layers):
+        return None
+    weights = [layer._weight() for layer in layers]
+    first = weights[0]
+    for weight in weights:
+        is_alike = weight.recipe == first.recipe and weight.amax_limit == first.amax_limit
+        if not is_alike or weight.input_scale is not None or is_wrapper(type(weight.codes)):
+            return None
+    return weights, [layer.bias for layer in layers], first.recipe
+
+
+def parameters_of(layers: Sequence[Any]) -> Parameters | None:
+    """The weights, biases and one recipe of FP8 layers that can all be skipped. Otherwise None."""
+    recipe = getattr(layers[0], "recipe", None)
+    for layer in layers:
+        if not can_skip(layer) or getattr(layer, "recipe", None) != recipe:
+            return None
+    if recipe is None:
+        return _frozen_parameters(layers)
+    weights = [layer.weight for layer in layers]
+    if any(is_foreign(type(weight)) for weight in weights):
+        return None
+    return weights, [layer.bias for layer in layers], recipe
+
+
+_RAN_UNFUSED: WeakSet[torch.nn.Module] = WeakSet()
+
+
+def runs_fused(module: torch.nn.Module, is_possible: bool) -> bool:
+    """Whether this call of `module` is fused.
+
+    A gradient checkpoint calls it again in the backward pass, and must save the same tensors then,
+    even if the hook that kept the first call from fusing is gone.
+    """
+    if torch.compiler.is_compiling() or (is_possible and not _RAN_UNFUSED):
+        return is_possible
+    if torch_internals.is_in_backward():
+        return is_possible and module not in _RAN_UNFUSED
+    if torch.is_grad_enabled():
+        (_RAN_UNFUSED.discard if is_possible else _RAN_UNFUSED.add)(module)
+    return is_possible
+
+
+def record(module: torch.nn.Module, name: str, value: Tensor) -> None:
+    """Sets an attribute that tells of a call. Exporting and recomputing don't count as calls."""
+    if torch.compiler.is_dynamo_compiling():
+        # Inside a checkpoint, Dynamo refuses any side effect that it isn't told is harmless.
+        torch_internals.with_side_effects(lambda: setattr(module, name, value))
+    elif not torch.compiler.is_compiling() and not torch_internals.is_in_backward():
+        setattr(module, name, value)

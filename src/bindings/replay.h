@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace octavo::bindings {
+
+/// Adds signature and substitute, with which Python replays a call for tensors of a known layout.
+void define_replay(nanobind::module_& module);
+
+}  // namespace octavo::bindings

@@ -1,0 +1,98 @@
+// The `wgmma` loop of a dense GEMM. A stage holds one step of both operands.
+#pragma once
+
+#include "cuda/gemm/scale_reader.cuh"
+#include "cuda/gemm/stage_reader.cuh"
+
+namespace octavo::cuda::gemm {
+
+template <typename Config>
+class DenseMma {
+ public:
+  using Totals = Config::Totals;
+
+  __device__ DenseMma(SharedMemory<Config>& shared, int consumer_warp, int cluster_size)
+      : stages_(shared, cluster_size), a_(first_rows_of_a(shared, consumer_warp)) {}
+
+  __device__ void add(int steps, ScaleReader<Config> scales, Totals& totals) {
+    if constexpr (Config::kAccumulation == Accumulation::fast) {
+      add_in_tensor_cores(steps, totals);
+    } else {
+      add_with_promotion(steps, scales, totals);
+    }
+  }
+
+ private:
+  using State = StageReader<Config>::State;
+
+  /// Issues the current stage's `wgmma`s for the columns from `first_column` on.
+  template <int Count>
+  __device__ void start_product(float (&sums)[Count], int first_column, bool accumulate) const {
+    const ptx::MatrixDescriptor b = stages_.b().moved(kGemmStepLength, first_column);
+    ptx::fence_operand(sums);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < kGemmStepLength; k += ptx::kWgmmaDepth) {
+      ptx::wgmma<typename Config::A, typename Config::B>(sums, a_.moved(k), b.moved(k),
+                                                         accumulate || k > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  __device__ State next_stage() {
+    const State left = stages_.advance();
+    a_ = a_.moved(Config::kABytes, stages_.last_move());
+    return left;
+  }
+
+  /// Fast accumulation. One step stays in flight while the next is issued.
+  __device__ void add_in_tensor_cores(int steps, Totals& totals) {
+    State in_flight;
+    for (int step = 0; step < steps; ++step) {
+      stages_.wait();
+      start_product(totals, 0, true);
+      ptx::wgmma_wait<1>();
+      if (step > 0) stages_.release(in_flight);
+      in_flight = next_stage();
+    }
+    ptx::wgmma_wait<0>();
+    ptx::fence_operand(totals);
+    if (steps > 0) stages_.release(in_flight);
+  }
+
+  /// Promoted accumulation. A warpgroup waits for each piece before it adds it to the totals.
+  /// Meanwhile the other warpgroup has the tensor cores, so the two alternate without a barrier.
+  __device__ void add_with_promotion(int steps, ScaleReader<Config>& reader, Totals& totals) {
+    typename Config::PieceSums sums;
+    auto next = reader.read();
+    bool has_landed = false;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const auto scales = next;
+      State used;
+      if (!has_landed) stages_.wait();
+#pragma unroll
+      for (int piece = 0; piece < Config::kPieces; ++piece) {
+        const bool is_last = piece == Config::kPieces - 1;
+        start_product(sums, piece * Config::kPieceColumns, false);
+        if (is_last) {
+          used = next_stage();
+          // Read the next step's scales and test its barrier now, behind the last wgmma, which
+          // hides their latency.
+          __syncwarp();
+          if (step + 1 < steps) next = reader.read();
+          has_landed = stages_.has_landed();
+        }
+        ptx::wgmma_wait<0>();
+        ptx::fence_operand(sums);
+        if (is_last) stages_.release(used);
+        scales.promote(sums, piece, totals);
+      }
+    }
+  }
+
+  StageReader<Config> stages_;
+  ptx::MatrixDescriptor a_;
+};
+
+}  // namespace octavo::cuda::gemm

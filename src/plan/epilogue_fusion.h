@@ -1,0 +1,28 @@
+// The operations that a GEMM can fuse into its epilogue, after the scales and the bias.
+#pragma once
+
+#include <optional>
+
+#include "numerics/activation.h"
+#include "octavo/view.h"
+
+namespace octavo {
+
+/// result = activation(sums * multiplier + residual), in float32. Each part may be absent.
+struct EpilogueFusion {
+  View residual;  ///< of the output's shape, with aligned rows; absent if its data is null
+  std::optional<Activation> activation;  ///< any but `relu2`
+  float* amax = nullptr;                 ///< raised to the result's largest magnitude
+  /// Set if the output is FP8. The result is then cast as `quantize` casts with a given scale.
+  const float* out_scale = nullptr;
+  bool saturates_infinities = false;  ///< in that cast, as a clamp before it would
+  float multiplier = 1;               ///< only with a residual
+
+  constexpr bool marks_infinities() const { return out_scale != nullptr && !saturates_infinities; }
+
+  constexpr explicit operator bool() const {
+    return residual.data != nullptr || activation || amax != nullptr || out_scale != nullptr;
+  }
+};
+
+}  // namespace octavo

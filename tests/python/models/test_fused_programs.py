@@ -1,0 +1,294 @@
+"""Programs that ran before `convert` do the same once their blocks are fused."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+import emulation
+import octavo
+from samples import each
+
+WIDTH, HEAD, TOKENS = 32, 16, 5
+
+
+class Program(nn.Module):
+    def __init__(self, body, norm=None):
+        super().__init__()
+        self.body, self.norm, self.head_norm = body, norm or nn.LayerNorm(WIDTH), nn.LayerNorm(HEAD)
+        self.a, self.b, self.c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def both_passes(model, x):
+    y = model(x)
+    y.backward(torch.randn(y.shape).to(y.dtype))
+    return [y.detach(), x.grad, *(each.grad for each in model.parameters())]
+
+
+def assert_right(plain, x=None, run=both_passes):
+    x, results = torch.randn(2, TOKENS, WIDTH) if x is None else x, []
+    for fuse in (True, False):
+        model = octavo.convert(copy.deepcopy(plain), force=True, fuse=fuse)
+        torch.manual_seed(1)
+        results.append(run(model, x.clone().requires_grad_()))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            assert ours.shape == theirs.shape
+            is_same = torch.equal(ours, theirs)
+            assert is_same or emulation.signal_to_noise(ours, theirs.double()) > 22
+
+
+def normalized(self, x):
+    return self.a(self.norm(x))
+
+
+def heads(self, x):
+    return self.a(x).view(2, TOKENS, -1, HEAD).transpose(1, 2)
+
+
+def stacked(self, x):
+    y = torch.stack([self.a(x), self.b(x), self.c(x)], 1)
+    return y.view(y.size(0), y.size(1), -1)
+
+
+def pairwise(self, x):
+    y = self.a(x[0])[:, None] - self.b(x[0])
+    return y / y.size(1)
+
+
+def slice_written_late(self, x):
+    y = self.a(x)
+    first, second = y[..., :HEAD], y[..., HEAD:]
+    first = first.clone()
+    second *= 2
+    return first + second
+
+
+def tables_of_two_dtypes(self, x):
+    q, (cos, sin) = heads(self, x), torch.randn(2, TOKENS, HEAD)
+    first, second = q.chunk(2, -1)
+    return q * cos + torch.cat([-second, first], -1) * sin.bfloat16()
+
+
+def sum_with_a_transposed_term(self, x):
+    x = x.transpose(0, 1)
+    return (x + self.a(x)).transpose(0, 1).view(-1)
+
+
+def write_after_many_sums(self, x):
+    count = torch.zeros(1)
+    for _ in range(23):
+        x = x + 0.01 * self.a(x)
+    count += 1
+    return x
+
+
+def tagged(self, x):
+    y = self.a(x)
+    y.factor = 3
+    return y.sin() * y.factor
+
+
+BODIES = {
+    "stack": stacked,
+    "pairwise": pairwise,
+    "slice written late": slice_written_late,
+    "tables of two dtypes": tables_of_two_dtypes,
+    "view of a sum": sum_with_a_transposed_term,
+    "view of normalized heads": lambda self, x: self.head_norm(heads(self, x)).view(4, -1),
+    "write after many sums": write_after_many_sums,
+    "attribute": tagged,
+    "constructor": lambda self, x: x + torch.tensor(self.a(x)),
+    "subclass": lambda self, x: self.a(x).as_subclass(torch.Tensor),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@each("body", BODIES)
+def test_a_program_gives_its_unfused_values(body):
+    assert_right(Program(BODIES[body]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_function_of_torchscript_gets_ordinary_tensors():
+    unit = torch.jit.CompilationUnit("def swish(x):\n    return x * x.sigmoid()\n")
+    assert_right(Program(lambda self, x: self.b(unit.swish(self.a(x)))))
+
+
+def test_a_layer_reads_its_input_before_a_collective_writes_to_it():
+    def body(self, x):
+        buffer = x.detach().clone()
+        y = self.a(buffer)
+        dist.all_gather([buffer], torch.ones_like(buffer))
+        return y
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert_right(Program(body))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_returned_slice_can_be_written_to():
+    def body(self, x):
+        y = self.a(x)
+        return y[..., :HEAD], y[..., HEAD:]
+
+    def run(model, x):
+        mean, spread = model(x)
+        return torch.autograd.grad((mean + spread.clamp_(-0.5, 0.5)).sum(), x)
+
+    assert_right(Program(body), run=run)
+
+
+def test_heads_on_frozen_features_have_a_backward_pass_each():
+    def run(model, x):
+        for y in model(x.detach()):
+            y.sum().backward()
+        return model.a.weight.grad, model.b.weight.grad
+
+    assert_right(Program(lambda self, x: (self.a(x), self.b(x))), run=run)
+
+
+def test_a_value_that_outlives_its_block_has_a_gradient():
+    def body(self, x):
+        self.hidden = functional.gelu(self.a(x))
+        return self.b(self.hidden)
+
+    assert_right(Program(body), run=lambda m, x: torch.autograd.grad(m(x).sum(), m.hidden))
+
+
+def test_a_hook_that_comes_too_late_is_refused():
+    def body(self, x):
+        h = self.norm(x)
+        y = self.a(h).sin()
+        h.register_hook(torch.neg)
+        return y
+
+    with pytest.raises(RuntimeError, match="already run past"):
+        octavo.convert(Program(body), force=True)(torch.randn(3, WIDTH))
+
+
+def test_a_hook_that_refers_to_its_model_lets_it_be_freed():
+    model = octavo.convert(Program(normalized), force=True)
+    model.c.register_forward_hook(lambda *_, model=model: None)
+    model(torch.randn(3, WIDTH))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+class RmsNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(WIDTH))
+
+    def power(self, x):
+        return x.square().mean(-1, keepdim=True) + 1e-5
+
+    def forward(self, x):
+        return x * self.power(x).rsqrt() * self.weight
+
+
+class Summed(RmsNorm):
+    def power(self, x):
+        return x.square().sum(-1, keepdim=True) + 1e-5
+
+
+class Detached(RmsNorm):
+    def power(self, x):
+        return super().power(x).detach()
+
+
+class WithoutGradient(RmsNorm):
+    def power(self, x):
+        with torch.no_grad():
+            return super().power(x)
+
+
+class OverTheBatch(RmsNorm):
+    def power(self, x):
+        return x.square().mean((0, -1), keepdim=True) + 1e-5
+
+
+class EpsilonByDtype(RmsNorm):
+    def power(self, x):
+        return x.square().mean(-1, keepdim=True) + (1e-5 if x.dtype is torch.float32 else 1e-3)
+
+
+class Recording(RmsNorm):
+    def power(self, x):
+        self.last = super().power(x)
+        return self.last
+
+
+@each("kind", [RmsNorm, Summed, Detached, WithoutGradient, OverTheBatch, EpsilonByDtype, Recording])
+def test_a_norms_subclass_is_judged_by_itself(kind):
+    for each_kind in (RmsNorm, kind):
+        model = octavo.convert(Program(normalized, each_kind()), force=True)
+        rows = octavo.report(model, torch.randn(2, TOKENS, WIDTH))
+        assert any("norm" in row.fusions for row in rows) == (each_kind is RmsNorm)
+
+
+def test_a_module_may_hold_lists_in_a_tuple():
+    other = nn.Identity()
+    other.sizes = [1], [2]
+    assert_right(Program(normalized, other))
+
+
+def test_a_module_may_be_lazy():
+    model = octavo.convert(Program(normalized, nn.LazyBatchNorm1d()), force=True)
+    assert model(torch.randn(3, WIDTH)).shape == (3, WIDTH)
+
+
+def test_a_class_that_refuses_subclasses_runs_unfused():
+    class Final(Program):
+        def __init_subclass__(cls):
+            raise TypeError
+
+    assert_right(Final(normalized))
+
+
+class Teacher(Program):
+    def forward(self, x):
+        y = self.a(x)
+        with torch.no_grad():
+            target = self.b(x)
+        return y * target
+
+
+def reversed_gradient(self, x):
+    h = self.norm(x)
+    h.register_hook(lambda gradient: -gradient)
+    return self.a(h)
+
+
+@each("build", [lambda: Teacher(None), lambda: Program(reversed_gradient)])
+def test_a_compiled_program_gives_its_unfused_gradients(build):
+    def run(model, x):
+        torch.compiler.reset()
+        model.compile(backend="aot_eager", fullgraph=True)
+        return both_passes(model, x)
+
+    assert_right(build(), run=run)
+
+
+def test_a_checkpoint_inside_a_block_compiles_into_one_graph():
+    def body(self, x):
+        return x + torch.utils.checkpoint.checkpoint(self.a, self.norm(x), use_reentrant=False)
+
+    def run(model, x):
+        torch.compiler.reset()
+        return torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+
+    assert_right(Program(body), run=run)
