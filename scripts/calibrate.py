@@ -114,7 +114,7 @@ def _compare(layer: Block | Experts, recipe: str, device: torch.device) -> float
     measured = seconds[BF16] / seconds[recipe]
     predicted = _predict(layer, RECIPES[recipe])
     error = predicted.speedup / measured - 1
-    times = predicted.bf16_seconds, seconds[BF16], predicted.fp8_seconds, seconds[recipe]
+    times = predicted.bf16.seconds, seconds[BF16], predicted.fp8.seconds, seconds[recipe]
     print(
         f"{layer!s:<32}{''.join(f'{value * 1e6:>10.0f}' for value in times)}"
         f"{predicted.speedup:>10.2f}{measured:>10.2f}{error:>+8.1%}{'  taken' * predicted.gains}",

@@ -264,13 +264,19 @@ class Weights(enum.Enum):
     fixed = 1
     frozen = 2
 
+class Cost:
+    seconds: float
+    device_seconds: float
+    host_seconds: float
+    saved_bytes: int
+    def __init__(self) -> None: ...
+    def __add__(self, other: Cost, /) -> Cost: ...
+
 class Prediction:
     speedup: float
     gains: bool
-    bf16_seconds: float
-    fp8_seconds: float
-    bf16_saved_bytes: int
-    fp8_saved_bytes: int
+    bf16: Cost
+    fp8: Cost
 
 def predict_projections(
     recipe: Recipe,
@@ -308,6 +314,13 @@ def predict_experts(
     gated: bool,
     fused: bool,
     weights: Weights = Weights.trained,
+) -> Prediction: ...
+def predict_head(
+    tokens: int,
+    features: int,
+    vocabulary: int,
+    weights: Weights = Weights.trained,
+    softcapped: bool = False,
 ) -> Prediction: ...
 def calibration_cards() -> list[str]: ...
 def expert_calibration_cards() -> list[str]: ...

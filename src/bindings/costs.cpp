@@ -1,5 +1,6 @@
 #include "bindings/costs.h"
 
+#include <nanobind/operators.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -82,23 +83,25 @@ MaybeRecipe for_groups(MaybeRecipe recipe) {
 }
 
 /// A count of bytes may pass 64 bits, which Python's integers don't mind.
-template <double Prediction::* kBytes>
-nb::int_ whole_bytes(const Prediction& prediction) {
-  return nb::int_(nb::float_(prediction.*kBytes));
-}
+nb::int_ whole(double bytes) { return nb::int_(nb::float_(bytes)); }
 
 void define_predictions(nb::module_& module) {
   nb::enum_<Weights>(module, "Weights")
       .value("trained", Weights::trained)
       .value("fixed", Weights::fixed)
       .value("frozen", Weights::frozen);
+  nb::class_<Cost>(module, "Cost")
+      .def(nb::init<>())
+      .def(nb::self + nb::self)
+      .def_prop_ro("seconds", &Cost::seconds)
+      .def_ro("device_seconds", &Cost::device_seconds)
+      .def_ro("host_seconds", &Cost::host_seconds)
+      .def_prop_ro("saved_bytes", [](const Cost& cost) { return whole(cost.saved_bytes); });
   nb::class_<Prediction>(module, "Prediction")
       .def_prop_ro("speedup", &Prediction::speedup)
       .def_ro("gains", &Prediction::gains)
-      .def_ro("bf16_seconds", &Prediction::bf16_seconds)
-      .def_ro("fp8_seconds", &Prediction::fp8_seconds)
-      .def_prop_ro("bf16_saved_bytes", whole_bytes<&Prediction::bf16_saved_bytes>)
-      .def_prop_ro("fp8_saved_bytes", whole_bytes<&Prediction::fp8_saved_bytes>);
+      .def_ro("bf16", &Prediction::bf16)
+      .def_ro("fp8", &Prediction::fp8);
   module.def(
       "predict_projections",
       [](Recipe recipe, Size tokens, Size in, const std::vector<Size>& out, bool normalized,
@@ -132,6 +135,14 @@ void define_predictions(nb::module_& module) {
       },
       "recipe"_a, "tokens"_a, "experts"_a, "experts_per_token"_a, "features"_a, "hidden_features"_a,
       "gated"_a, "fused"_a, "weights"_a = Weights::trained);
+  module.def(
+      "predict_head",
+      [](Size tokens, Size features, Size vocabulary, Weights weights, bool softcapped) {
+        return predict(HeadShape{checked("tokens", tokens), checked("features", features),
+                                 checked("vocabulary", vocabulary), weights, softcapped});
+      },
+      "tokens"_a, "features"_a, "vocabulary"_a, "weights"_a = Weights::trained,
+      "softcapped"_a = false);
   module.def("calibration_cards", calibration_cards);
   module.def("expert_calibration_cards", expert_calibration_cards);
 }
@@ -169,8 +180,9 @@ void define_work(nb::module_& module) {
                    [](const StepWork& work) { return to_dict(work.device, kDeviceTerms); })
       .def_prop_ro("host", [](const StepWork& work) { return to_dict(work.host, kHostTerms); })
       .def("seconds", [](const StepWork& work, const nb::dict& device, const nb::dict& host) {
-        return step_seconds(work, {from_dict<DeviceTerms>(device, kDeviceTerms),
-                                   from_dict<HostTerms>(host, kHostTerms)});
+        const Factors factors{from_dict<DeviceTerms>(device, kDeviceTerms),
+                              from_dict<HostTerms>(host, kHostTerms)};
+        return cost_of(work, factors).seconds();
       });
   module.def(
       "projections_work",

@@ -33,16 +33,20 @@ const Factors& expert_factors_of(Recipe recipe) {
   return recipe == Recipe::rowwise ? calibration::kRowwiseExperts : calibration::kBlockwiseExperts;
 }
 
+/// The shares of their bytes that a compiler's fusion leaves to two of bf16's terms.
+struct BytesLeft {
+  double norm = 10.0 / 128;
+  double gate = 16.0 / 28;
+};
+
 /// The time of bf16 under a compiler, which fuses the norm, and the gate, into one kernel for each
 /// pass. What FP8 gains only by that fusion would be a loss in a compiled model or a CUDA graph.
 /// Cheaper routing and its fewer launches don't count either, because transformers' routing changes
 /// from one release to the next.
 double seconds_if_compiled(DeviceTerms bf16, const DeviceTerms& factors, const DeviceTerms& fp8,
-                           const DeviceTerms& fp8_factors, bool has_gate_to_fuse) {
-  constexpr double kNormBytesLeft = 10.0 / 128;
-  constexpr double kGateBytesLeft = 16.0 / 28;
-  bf16.norm *= kNormBytesLeft;
-  if (has_gate_to_fuse) bf16.gate *= kGateBytesLeft;
+                           const DeviceTerms& fp8_factors, BytesLeft left) {
+  bf16.norm *= left.norm;
+  bf16.gate *= left.gate;
   if (bf16.routing > 0) {
     bf16.launches = fp8.launches * fp8_factors.launches / factors.launches;
     bf16.routing = fp8.routing;
@@ -52,43 +56,68 @@ double seconds_if_compiled(DeviceTerms bf16, const DeviceTerms& factors, const D
   return seconds(bf16, factors);
 }
 
-Prediction compare(const auto& shape, Recipe recipe, const Factors& bf16_factors,
-                   const Factors& factors, bool has_gate_to_fuse = true) {
-  const StepWork bf16 = step_work(shape, std::nullopt);
-  const StepWork fp8 = step_work(shape, recipe);
-  Prediction prediction{step_seconds(bf16, bf16_factors), step_seconds(fp8, factors),
-                        bf16.saved_bytes, fp8.saved_bytes};
-  const double slow_host_seconds = calibration::kSlowHost * seconds(fp8.host, factors.host);
-  const double compiled_seconds = seconds_if_compiled(bf16.device, bf16_factors.device, fp8.device,
-                                                      factors.device, has_gate_to_fuse);
-  const double margin = bf16.device.routing > 0 ? kMinSpeedupBesideRouting : kMinSpeedup;
-  prediction.gains = prediction.bf16_seconds >=
-                         kMinSpeedup * std::max(prediction.fp8_seconds, slow_host_seconds) &&
-                     compiled_seconds >= margin * seconds(fp8.device, factors.device);
+struct Contender {
+  StepWork work;
+  const Factors& factors;
+};
+
+/// `margin` is the least speed-up over compiled bf16.
+Prediction compare(const Contender& bf16, const Contender& fp8, double margin, BytesLeft left) {
+  Prediction prediction{cost_of(bf16.work, bf16.factors), cost_of(fp8.work, fp8.factors)};
+  const double device_seconds = prediction.fp8.device_seconds;
+  const double slow_host_seconds = calibration::kSlowHost * prediction.fp8.host_seconds;
+  const double compiled_seconds = seconds_if_compiled(bf16.work.device, bf16.factors.device,
+                                                      fp8.work.device, fp8.factors.device, left);
+  prediction.gains =
+      prediction.bf16.seconds() >= kMinSpeedup * std::max(device_seconds, slow_host_seconds) &&
+      compiled_seconds >= margin * device_seconds;
   return prediction;
+}
+
+Prediction compare_dense(const auto& shape, Recipe recipe, BytesLeft left = {}) {
+  return compare({step_work(shape, std::nullopt), calibration::kBf16},
+                 {step_work(shape, recipe), factors_of(recipe)}, kMinSpeedup, left);
+}
+
+Prediction compare_grouped(const auto& shape, Recipe recipe, double margin) {
+  return compare({step_work(shape, std::nullopt), calibration::kBf16Experts},
+                 {step_work(shape, recipe), expert_factors_of(recipe)}, margin, {});
 }
 
 }  // namespace
 
-Prediction predict(const Projections& shape, Recipe recipe) {
-  return compare(shape, recipe, calibration::kBf16, factors_of(recipe));
+Cost operator+(const Cost& first, const Cost& second) {
+  return {first.device_seconds + second.device_seconds, first.host_seconds + second.host_seconds,
+          first.saved_bytes + second.saved_bytes,
+          std::max(first.scratch_bytes, second.scratch_bytes)};
 }
 
+Prediction predict(const Projections& shape, Recipe recipe) { return compare_dense(shape, recipe); }
+
 Prediction predict(const GatedMlpShape& shape, Recipe recipe) {
-  return compare(shape, recipe, calibration::kBf16, factors_of(recipe), shape.is_gated);
+  // An activation on its own is one kernel already.
+  return compare_dense(shape, recipe, shape.is_gated ? BytesLeft{} : BytesLeft{.gate = 1});
 }
 
 Prediction predict(const GroupedLayerShape& shape, Recipe recipe) {
-  return compare(shape, recipe, calibration::kBf16Experts, expert_factors_of(recipe));
+  return compare_grouped(shape, recipe, kMinSpeedup);
 }
 
 Prediction predict(const ExpertsShape& shape, Recipe recipe) {
-  return compare(shape, recipe, calibration::kBf16Experts, expert_factors_of(recipe));
+  return compare_grouped(shape, recipe, kMinSpeedupBesideRouting);
 }
 
-double step_seconds(const StepWork& work, const Factors& factors) {
-  // The host runs ahead of the GPU, so the slower of the two sets the pace.
-  return std::max(seconds(work.device, factors.device), seconds(work.host, factors.host));
+Prediction predict(const HeadShape& shape) {
+  // A compiled loss reads the logits twice and writes their gradient, and a soft cap costs it
+  // nothing. It still stores them whole, so a fused head only has to be as fast.
+  constexpr BytesLeft kLeft{.norm = 6.0 / 36, .gate = 0};
+  return compare({step_work(shape, false), calibration::kBf16},
+                 {step_work(shape, true), calibration::kRowwise}, 1, kLeft);
+}
+
+Cost cost_of(const StepWork& work, const Factors& factors) {
+  return {seconds(work.device, factors.device), seconds(work.host, factors.host), work.saved_bytes,
+          work.scratch_bytes};
 }
 
 std::vector<std::string_view> calibration_cards() {

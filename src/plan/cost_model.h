@@ -1,6 +1,7 @@
 // Predicts from shapes alone whether FP8 pays, so that every rank and every device agrees.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
@@ -10,15 +11,26 @@
 namespace octavo {
 
 /// The predicted cost of a forward and a backward pass in eager mode.
+struct Cost {
+  double device_seconds = 0;
+  double host_seconds = 0;
+  double saved_bytes = 0;
+  double scratch_bytes = 0;  ///< the most that the backward pass holds beside those
+
+  /// The host runs ahead of the GPU, so the slower of the two sets the pace.
+  double seconds() const { return std::max(device_seconds, host_seconds); }
+};
+
+/// The cost of two parts that run one after the other.
+Cost operator+(const Cost& first, const Cost& second);
+
 struct Prediction {
-  double bf16_seconds = 0;
-  double fp8_seconds = 0;
-  double bf16_saved_bytes = 0;
-  double fp8_saved_bytes = 0;
+  Cost bf16;
+  Cost fp8;
   /// Whether the gain exceeds the model's error, even on a slow host or against compiled bf16.
   bool gains = false;
 
-  double speedup() const { return bf16_seconds / fp8_seconds; }
+  double speedup() const { return bf16.seconds() / fp8.seconds(); }
 };
 
 Prediction predict(const Projections& shape, Recipe recipe);
@@ -26,6 +38,8 @@ Prediction predict(const GatedMlpShape& shape, Recipe recipe);
 /// Grouped layers and experts don't take `tensorwise`.
 Prediction predict(const GroupedLayerShape& shape, Recipe recipe);
 Prediction predict(const ExpertsShape& shape, Recipe recipe);
+/// A head has one arithmetic under every recipe.
+Prediction predict(const HeadShape& shape);
 
 /// Calibration factors: each term's measured time over its nominal time.
 struct Factors {
@@ -33,7 +47,7 @@ struct Factors {
   HostTerms host;
 };
 
-double step_seconds(const StepWork& work, const Factors& factors);
+Cost cost_of(const StepWork& work, const Factors& factors);
 
 /// The GPUs whose measurements the compiled factors were fitted to.
 std::vector<std::string_view> calibration_cards();

@@ -3,23 +3,10 @@
 #include <algorithm>
 
 #include "plan/gemm_plan.h"
+#include "plan/nominal_rates.h"
 
 namespace octavo {
 namespace {
-
-// The GPU under sustained load, when power holds the clock down. The memory is an H100's.
-constexpr int kMultiprocessors = 132;
-constexpr double kClocksPerSecond = 1.3e9;
-constexpr double kFp8OperationsPerSecond = kMultiprocessors * 2 * 4096 * kClocksPerSecond;
-constexpr double kBf16OperationsPerSecond = 700e12;
-constexpr double kBytesPerSecond = 2.7e12;
-constexpr double kSecondsPerLaunch = 2e-6;
-
-/// The memory traffic and launches that the forward and backward passes spend on one tensor.
-struct Sweeps {
-  double bytes = 0;  ///< read and written, for each element
-  int launches = 0;
-};
 
 /// The costs that differ between bf16 and the recipes, other than the GEMMs.
 struct Method {
@@ -35,17 +22,16 @@ struct Method {
   HostTerms host;
 };
 
-// transformers' RMSNorm goes through float32, in a kernel for each step of its formula.
 constexpr Method kBf16{.input = {},
                        .recast_input = {},
                        .frozen_input = {},
                        .weight = {},
                        .gradient = {},
                        .added_gradient = {6, 1},
-                       .norm = {36 + 92, 8 + 16},
-                       .gate = {10 + 18, 2 + 3},
-                       .activation = {4 + 6, 1 + 1},
-                       .host = {200e-6, 130e-6, 250e-6, 60e-6}};
+                       .norm = kPlainNorm,
+                       .gate = kPlainGate,
+                       .activation = kPlainActivation,
+                       .host = kPlainHost};
 // X is cast and later transposed, W is cast twice, and one read of G makes two forms.
 constexpr Method kRowwise{.input = {3 + 2, 2},
                           .recast_input = {3 + 3, 2},
@@ -56,7 +42,7 @@ constexpr Method kRowwise{.input = {3 + 2, 2},
                           .norm = {6, 2},
                           .gate = {5 + 11, 2},
                           .activation = {3 + 7, 2},
-                          .host = {300e-6, 80e-6, 60e-6, 40e-6}};
+                          .host = kBlockHost};
 // Each tensor is read once more, for its amax. Computed values are stored, and then cast.
 constexpr Method kTensorwise{.input = {5 + 2, 4},
                              .recast_input = {5 + 3, 4},
@@ -78,7 +64,7 @@ constexpr Method kBlockwise{.input = {4 + 2, 2},
                             .norm = {4 + 6, 3},
                             .gate = {9 + 11, 3},
                             .activation = {7 + 7, 3},
-                            .host = {300e-6, 80e-6, 60e-6, 40e-6}};
+                            .host = kBlockHost};
 
 /// What a block of experts does beyond its layers and its gate.
 struct RoutingWork {
@@ -122,16 +108,14 @@ struct Mode {
     if (!is_trained()) return 0;
     return in_fp8() ? 1 : 2;
   }
+
+  /// What the backward pass of a gate with that many inputs holds, for each hidden element: dH and
+  /// the inputs' gradients, or in FP8 dH, their codes, and for a dW the transposed codes and H's.
+  double gate_scratch_bytes(int inputs) const {
+    if (!in_fp8()) return 2 * inputs;
+    return 2 + inputs + (is_trained() ? inputs + 1 : 0);
+  }
 };
-
-double elements(std::int64_t rows, std::int64_t columns) {
-  return static_cast<double>(rows) * static_cast<double>(columns);
-}
-
-void add_sweeps(DeviceTerms& terms, double DeviceTerms::* term, Sweeps sweeps, double count) {
-  terms.*term += sweeps.bytes * count / kBytesPerSecond;
-  terms.launches += sweeps.launches * kSecondsPerLaunch;
-}
 
 double product_seconds(bool in_fp8, double multiply_adds) {
   return 2 * multiply_adds / (in_fp8 ? kFp8OperationsPerSecond : kBf16OperationsPerSecond);
@@ -283,6 +267,48 @@ StepWork projecting_work(const Projections& shape, Mode mode) {
   return work;
 }
 
+StepWork plain_head_work(const HeadShape& shape) {
+  // A cast to float32, log_softmax, and going back a fill, log_softmax's gradient and a cast.
+  constexpr Sweeps kLoss{6 + 8 + 4 + 12 + 6, 8};
+  // A division, tanh and a product.
+  constexpr Sweeps kSoftcap{12 + 14, 3 + 3};
+  const double logits = elements(shape.tokens, shape.vocabulary);
+  StepWork work = projecting_work({shape.tokens, shape.features, {shape.vocabulary}},
+                                  {std::nullopt, shape.weights});
+  add_sweeps(work.device, &DeviceTerms::norm, kLoss, logits);
+  if (shape.is_softcapped) add_sweeps(work.device, &DeviceTerms::gate, kSoftcap, logits);
+  work.host.layer *= 2;
+  // The log-probabilities are saved in float32, and meet their gradient and that of the logits.
+  work.saved_bytes += logits * (shape.is_softcapped ? 4 + 2 : 4);
+  work.scratch_bytes = logits * (4 + 4);
+  return work;
+}
+
+StepWork fused_head_work(const HeadShape& shape) {
+  const auto [tokens, features, vocabulary, weights, is_softcapped] = shape;
+  const bool is_trained = weights == Weights::trained;
+  const double inputs = elements(tokens, features);
+  const double weight = elements(vocabulary, features);
+  const double logits = elements(tokens, vocabulary);
+  // Each chunk's logits are read for the loss, and then cast to the forms that dX and dW read.
+  const double forms = is_trained ? 2 : 1;
+  StepWork work;
+  add_product(work.device, false, {1, tokens, vocabulary}, features);
+  add_sweeps(work.device, &DeviceTerms::gate, {2 + 2 + forms, 2}, logits);
+  add_sweeps(work.device, &DeviceTerms::copies, {3, 1}, weight);
+  add_product(work.device, true, {1, tokens, features}, vocabulary);
+  if (is_trained) {
+    add_sweeps(work.device, &DeviceTerms::copies, {3, 1}, inputs);
+    add_product(work.device, true, {1, vocabulary, features}, tokens);
+  }
+  work.host.layer = 2 * kBlockHost.layer;
+  // The forward pass leaves dX and dW. A chunk is bounded, however many tokens there are.
+  constexpr double kMaxChunkBytes = 1 << 30;
+  work.saved_bytes = 2 * inputs + (is_trained ? 2 * weight : 0);
+  work.scratch_bytes = weight + std::min(logits * (2 + forms), kMaxChunkBytes);
+  return work;
+}
+
 }  // namespace
 
 StepWork step_work(const Projections& shape, std::optional<Recipe> recipe) {
@@ -310,6 +336,7 @@ StepWork step_work(const GatedMlpShape& shape, std::optional<Recipe> recipe) {
   // The outputs of gate and up are saved. PyTorch also saves a gate's activation, and down's input.
   work.saved_bytes += hidden * 2 * static_cast<double>(widths.size());
   if (!recipe) work.saved_bytes += hidden * ((is_gated ? 2 : 0) + mode.saved_input_bytes());
+  work.scratch_bytes = hidden * mode.gate_scratch_bytes(static_cast<int>(widths.size()));
   return work;
 }
 
@@ -334,7 +361,15 @@ StepWork step_work(const ExpertsShape& shape, std::optional<Recipe> recipe) {
   add_sweeps(work.device, &DeviceTerms::routing, routing.hidden,
              grouped.rows * elements(projections_of(shape), shape.hidden_features));
   work.host.routing = routing.host_seconds;
+  // The gradient of the experts' outputs and that of their inputs, beside the gate's.
+  work.scratch_bytes = grouped.rows * (4 * static_cast<double>(shape.features) +
+                                       mode.gate_scratch_bytes(projections_of(shape)) *
+                                           static_cast<double>(shape.hidden_features));
   return work;
+}
+
+StepWork step_work(const HeadShape& shape, bool is_fused) {
+  return is_fused ? fused_head_work(shape) : plain_head_work(shape);
 }
 
 }  // namespace octavo

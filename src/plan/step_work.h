@@ -61,6 +61,15 @@ struct ExpertsShape {
   Weights weights = Weights::trained;
 };
 
+/// A model's last linear layer, with the cross-entropy of its logits.
+struct HeadShape {
+  std::int64_t tokens = 0;
+  std::int64_t features = 0;
+  std::int64_t vocabulary = 0;
+  Weights weights = Weights::trained;
+  bool is_softcapped = false;
+};
+
 /// A value for each part of the GPU's time.
 struct DeviceTerms {
   double arithmetic = 0;  ///< the products, with the tensor cores always busy
@@ -85,7 +94,8 @@ struct HostTerms {
 struct StepWork {
   DeviceTerms device;
   HostTerms host;
-  double saved_bytes = 0;  ///< of 16-bit activations or their codes, without scales and padding
+  double saved_bytes = 0;    ///< of 16-bit activations or their codes, without scales and padding
+  double scratch_bytes = 0;  ///< the most that the backward pass holds beside those
 };
 
 /// Without a recipe, these give the work of PyTorch's and transformers' modules in bf16.
@@ -94,5 +104,7 @@ StepWork step_work(const GatedMlpShape& shape, std::optional<Recipe> recipe);
 /// In bf16 these are `torch._grouped_mm`, and transformers' "grouped_mm" experts.
 StepWork step_work(const GroupedLayerShape& shape, std::optional<Recipe> recipe);
 StepWork step_work(const ExpertsShape& shape, std::optional<Recipe> recipe);
+/// Fused, this is `linear_cross_entropy`. Otherwise PyTorch takes the loss of float32 logits.
+StepWork step_work(const HeadShape& shape, bool is_fused);
 
 }  // namespace octavo

@@ -68,7 +68,7 @@ TEST_P(CostModel, TakesLlamasBlocksButNoTinyOnes) {
 
 TEST_P(CostModel, WhatItTakesGainsOnASlowHostToo) {
   // The host is the bound of the smallest layer.
-  const double slow_host_seconds = calibration::kSlowHost * layer({1, 1, 1}).fp8_seconds;
+  const double slow_host_seconds = calibration::kSlowHost * layer({1, 1, 1}).fp8.seconds();
   int taken = 0;
   for (int tokens = 256; tokens <= 65536; tokens *= 2) {
     for (int width = 256; width <= 16384; width += 256) {
@@ -76,7 +76,7 @@ TEST_P(CostModel, WhatItTakesGainsOnASlowHostToo) {
       if (!prediction.gains) continue;
       ++taken;
       EXPECT_GT(prediction.speedup(), 1.04) << tokens << " by " << width;
-      EXPECT_GT(prediction.bf16_seconds, slow_host_seconds) << tokens << " by " << width;
+      EXPECT_GT(prediction.bf16.seconds(), slow_host_seconds) << tokens << " by " << width;
     }
   }
   EXPECT_GT(taken, 100);
@@ -84,12 +84,12 @@ TEST_P(CostModel, WhatItTakesGainsOnASlowHostToo) {
 
 TEST_P(CostModel, AnInputThatIsKeptAnywayLeavesNoCodes) {
   const Prediction alone = predict(Projections{10, 100, {7}, false, false}, GetParam());
-  EXPECT_EQ(alone.bf16_saved_bytes, 2000);
-  EXPECT_EQ(alone.fp8_saved_bytes, 1000);
+  EXPECT_EQ(alone.bf16.saved_bytes, 2000);
+  EXPECT_EQ(alone.fp8.saved_bytes, 1000);
   const Prediction kept = predict(Projections{10, 100, {7}, false, true}, GetParam());
-  EXPECT_EQ(kept.bf16_saved_bytes, 0);
-  EXPECT_EQ(kept.fp8_saved_bytes, 0);
-  EXPECT_EQ(predict(Projections{10, 100, {7}, true, false}, GetParam()).fp8_saved_bytes, 2000);
+  EXPECT_EQ(kept.bf16.saved_bytes, 0);
+  EXPECT_EQ(kept.fp8.saved_bytes, 0);
+  EXPECT_EQ(predict(Projections{10, 100, {7}, true, false}, GetParam()).fp8.saved_bytes, 2000);
 }
 
 TEST_P(CostModel, FrozenWeightsHaveNoCastsNoGradientAndSaveNothing) {
@@ -100,16 +100,16 @@ TEST_P(CostModel, FrozenWeightsHaveNoCastsNoGradientAndSaveNothing) {
   const DeviceTerms fewer = step_work(frozen, GetParam()).device;
   EXPECT_DOUBLE_EQ(3 * fewer.arithmetic, 2 * all.arithmetic);
   EXPECT_LT(100 * fewer.copies, all.copies);
-  EXPECT_EQ(predict(frozen, GetParam()).fp8_saved_bytes, 0);
-  EXPECT_EQ(predict(frozen, GetParam()).bf16_saved_bytes, 0);
+  EXPECT_EQ(predict(frozen, GetParam()).fp8.saved_bytes, 0);
+  EXPECT_EQ(predict(frozen, GetParam()).bf16.saved_bytes, 0);
 }
 
 TEST_P(CostModel, APlainMlpHasTwoOfAGatedOnesThreeLayers) {
   const GatedMlpShape plain{10, 100, 400, false, false};
   EXPECT_DOUBLE_EQ(3 * step_work(plain, GetParam()).device.arithmetic,
                    2 * step_work(GatedMlpShape{10, 100, 400}, GetParam()).device.arithmetic);
-  EXPECT_EQ(predict(plain, GetParam()).fp8_saved_bytes, 1000 + 2 * 4000);
-  EXPECT_EQ(predict(plain, GetParam()).bf16_saved_bytes, 2000 + 4 * 4000);
+  EXPECT_EQ(predict(plain, GetParam()).fp8.saved_bytes, 1000 + 2 * 4000);
+  EXPECT_EQ(predict(plain, GetParam()).bf16.saved_bytes, 2000 + 4 * 4000);
 }
 
 TEST_P(CostModel, ProjectionsShareTheCastOfTheirInput) {
@@ -124,12 +124,29 @@ TEST_P(CostModel, ProjectionsShareTheCastOfTheirInput) {
 TEST(StepSeconds, AreThoseOfTheSlowerOfDeviceAndHost) {
   const StepWork work{{1, 2, 3, 4, 5, 6, 7}, {1, 2, 3, 4, 5}};
   const HostTerms host{1e4, 1e3, 100, 10, 1};
-  EXPECT_EQ(step_seconds(work, {{1e6, 1e5, 1e4, 1e3, 100, 10, 1}, host}), 1234567);
-  EXPECT_EQ(step_seconds(work, {{1, 1, 1, 1, 1, 1, 1}, host}), 12345);
+  EXPECT_EQ(cost_of(work, {{1e6, 1e5, 1e4, 1e3, 100, 10, 1}, host}).seconds(), 1234567);
+  EXPECT_EQ(cost_of(work, {{1, 1, 1, 1, 1, 1, 1}, host}).seconds(), 12345);
 }
 
 INSTANTIATE_TEST_SUITE_P(EachRecipe, CostModel,
                          testing::Values(Recipe::rowwise, Recipe::tensorwise, Recipe::blockwise));
+
+TEST(HeadCostModel, TakesThePublishedModelsHeadsButNoTinyOne) {
+  for (const Weights weights : {Weights::trained, Weights::fixed}) {
+    for (const std::int64_t features : {1024, 1152, 2048, 4096}) {
+      EXPECT_TRUE(predict(HeadShape{4096, features, 128256, weights}).gains) << features;
+    }
+    EXPECT_FALSE(predict(HeadShape{8192, 64, 256, weights}).gains);
+    EXPECT_FALSE(predict(HeadShape{16, 4096, 128256, weights}).gains);
+  }
+}
+
+TEST(HeadCostModel, OnlyThePlainHeadsMemoryGrowsWithTheLogits) {
+  const Prediction few = predict(HeadShape{8192, 4096, 128256});
+  const Prediction many = predict(HeadShape{81920, 4096, 128256});
+  EXPECT_EQ(many.bf16.scratch_bytes, 10 * few.bf16.scratch_bytes);
+  EXPECT_LT(many.fp8.scratch_bytes, 3.0 * (1 << 30));
+}
 
 class ExpertsCostModel : public testing::TestWithParam<Recipe> {
  protected:
@@ -160,10 +177,10 @@ TEST_P(ExpertsCostModel, MoreTokensNeverLoseTheGain) {
 TEST_P(ExpertsCostModel, FusingSavesTimeAndMemory) {
   const Prediction fused = mixtral(16384);
   const Prediction composed = mixtral(16384, ExpertsForm::composed);
-  EXPECT_EQ(fused.bf16_seconds, composed.bf16_seconds);
-  EXPECT_LT(fused.fp8_seconds, composed.fp8_seconds);
-  EXPECT_LT(fused.fp8_saved_bytes, composed.fp8_saved_bytes);
-  EXPECT_LT(composed.fp8_saved_bytes, composed.bf16_saved_bytes);
+  EXPECT_EQ(fused.bf16.seconds(), composed.bf16.seconds());
+  EXPECT_LT(fused.fp8.seconds(), composed.fp8.seconds());
+  EXPECT_LT(fused.fp8.saved_bytes, composed.fp8.saved_bytes);
+  EXPECT_LT(composed.fp8.saved_bytes, composed.bf16.saved_bytes);
 }
 
 TEST_P(ExpertsCostModel, ALeanerRoutingAloneIsNoGain) {

@@ -63,7 +63,7 @@ def test_a_group_shares_one_prediction_and_counts_its_memory_once():
     for names, prediction in predictions:
         assert {rows[name].speedup for name in names} == {prediction.speedup}
         saved = sum(rows[name].saved_bytes for name in names)
-        assert saved == prediction.bf16_saved_bytes - prediction.fp8_saved_bytes
+        assert saved == prediction.bf16.saved_bytes - prediction.fp8.saved_bytes
     assert rows["o_proj"].saved_bytes == 0 < advice.saved_bytes
     assert rows["up_proj"].reason == "gains in a fused MLP with the norm"
     assert (rows["lm_head"].convert, rows["lm_head"].reason) == (False, "in an output head")

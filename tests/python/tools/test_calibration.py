@@ -79,7 +79,7 @@ class TestModel:
         modules = BlockModule(block, method, torch.device("cpu"))
         x = torch.randn(block.tokens, block.features, dtype=torch.bfloat16, requires_grad=True)
         seen = saved_bytes(lambda: modules(x), modules.parameters())
-        wanted = predicted.bf16_saved_bytes if method == "bf16" else predicted.fp8_saved_bytes
+        wanted = predicted.bf16.saved_bytes if method == "bf16" else predicted.fp8.saved_bytes
         padding = 128 * block.features if method == "blockwise" else 0
         # The rest is scales.
         assert wanted <= seen < 1.05 * wanted + padding
@@ -99,7 +99,7 @@ class TestModel:
 
     def test_the_largest_sizes_overflow_nothing(self):
         prediction = _core.predict_gated_mlp(_core.Recipe.rowwise, 2**32, 2**32, 2**32, True)
-        assert prediction.bf16_saved_bytes == 16 * 2**64
+        assert prediction.bf16.saved_bytes == 16 * 2**64
         assert 1.2 < prediction.speedup < 2.2
 
 
@@ -141,12 +141,12 @@ class TestFit:
         block = Experts(8, 2, 8192, 2048, 8192)
         for name in EXPERT_METHODS[1:]:
             predicted = _core.predict_experts(RECIPES[name], *block.core_arguments)
-            for method, seconds in (name, predicted.fp8_seconds), ("bf16", predicted.bf16_seconds):
+            for method, seconds in (name, predicted.fp8.seconds), ("bf16", predicted.bf16.seconds):
                 assert seconds == pytest.approx(experts.factors[method].seconds(block.work(method)))
         for name, recipe in RECIPES.items():
             predicted = _core.predict_gated_mlp(recipe, 8192, 2048, 8192, True)
             work = Block(8192, 2048, (8192,), True, True).work(name)
-            assert predicted.fp8_seconds == pytest.approx(factors[name].seconds(work))
+            assert predicted.fp8.seconds == pytest.approx(factors[name].seconds(work))
 
     @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
     def test_the_command_names_the_cards(self, tmp_path, encoding):
@@ -229,7 +229,7 @@ class TestExperts:
         }[method]
         seen = saved_bytes(partial(forward, *inputs), experts.parameters())
         predicted = _core.predict_experts(_core.Recipe.rowwise, *block.core_arguments)
-        wanted = predicted.bf16_saved_bytes if method == "bf16" else predicted.fp8_saved_bytes
+        wanted = predicted.bf16.saved_bytes if method == "bf16" else predicted.fp8.saved_bytes
         # Some releases of transformers keep down's output twice.
         second_output = 2 * block.sizes.rows * block.width if method == "bf16" else 0
         # The rest is scales, indices and padding.

@@ -20,7 +20,7 @@ def _carries_totals(decision: Decision) -> bool:
 
 
 def _bf16_seconds(decision: Decision) -> float:
-    return decision.plan.prediction.bf16_seconds if _carries_totals(decision) else 0.0
+    return decision.plan.prediction.bf16.seconds if _carries_totals(decision) else 0.0
 
 
 def _row(decision: Decision, all_seconds: float) -> Row:
@@ -28,7 +28,7 @@ def _row(decision: Decision, all_seconds: float) -> Row:
     features = (
         (stack.in_features, stack.out_features) if stack else classes.features(decision.layer)
     )
-    saved = prediction.bf16_saved_bytes - prediction.fp8_saved_bytes
+    saved = prediction.bf16.saved_bytes - prediction.fp8.saved_bytes
     return Row(
         decision.name,
         *features,
@@ -47,8 +47,8 @@ def _joint_speedup(decisions: list[Decision]) -> float:
     before = after = 0.0
     for decision in filter(_carries_totals, decisions):
         prediction = decision.plan.prediction
-        before += prediction.bf16_seconds
-        after += prediction.fp8_seconds if decision.convert else prediction.bf16_seconds
+        before += prediction.bf16.seconds
+        after += prediction.fp8.seconds if decision.convert else prediction.bf16.seconds
     return before / after if after else 1.0
 
 

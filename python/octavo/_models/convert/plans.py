@@ -65,6 +65,14 @@ def for_group(group: structure.Group, recipe: str, tokens: int) -> Plan:
     return Plan(recipe, prediction, manner + " with the norm" * group.is_normalized, group=group)
 
 
+def for_head(layer: torch.nn.Module, tokens: int, is_softcapped: bool = False) -> Plan:
+    """With its loss, as `linear_cross_entropy`. That has one arithmetic under every recipe."""
+    sizes = tokens, *classes.features(layer)
+    return Plan(
+        "backward", _core.predict_head(*sizes, _weights(layer), is_softcapped), "with its loss"
+    )
+
+
 def for_sparse_mlp(layer: torch.nn.Module, mlp: nn.SparseMLP, tokens: int) -> Plan:
     """The cost model knows its two layers only apart and dense. It fuses only with both in FP8."""
     plans: dict[torch.nn.Module, Plan] = {
