@@ -84,6 +84,7 @@ class BlockProduct {
   }
 
   void decode_panels(Step step) {
+    if (!is_fp8(job_.b.dtype)) return load_panels(step);
     alignas(kCacheLineBytes) std::uint8_t codes[kGemmStepLength * kPanelColumns];
     for (int column = 0; column < block_.columns; column += kPanelColumns) {
       const int width = std::min(kPanelColumns, static_cast<int>(block_.columns) - column);
@@ -94,6 +95,19 @@ class BlockProduct {
           width, step.depth, {codes, kPanelColumns});
       kernels_.load(codes, job_.b.dtype, step.depth * kPanelColumns,
                     scratch_.panels[column / kPanelColumns]);
+    }
+  }
+
+  /// For 16-bit values, which the kernels can't transpose.
+  void load_panels(Step step) {
+    for (int column = 0; column < round_up(block_.columns, kPanelColumns); ++column) {
+      float values[kGemmStepLength] = {};
+      if (column < block_.columns) {
+        const Region run{terms_.b_batch, block_.column + column, step.start, 1, step.depth};
+        load_row(kernels_, slice(job_.b, run), 0, values);
+      }
+      float* const panel = scratch_.panels[column / kPanelColumns] + column % kPanelColumns;
+      for (std::int64_t k = 0; k < step.depth; ++k) panel[k * kPanelColumns] = values[k];
     }
   }
 

@@ -101,6 +101,13 @@ OCTAVO_HOST_DEVICE T from_float(float value) {
   }
 }
 
+/// Calls `function(T{})` with the element type of float16 or bfloat16.
+template <typename Function>
+constexpr decltype(auto) visit_half(DType dtype, const Function& function) {
+  if (dtype == DType::bfloat16) return function(BFloat16{});
+  return function(Float16{});
+}
+
 /// Calls `function(T{})` with the element type of float32, float16 or bfloat16.
 template <typename Function>
 constexpr decltype(auto) visit_float(DType dtype, const Function& function) {

@@ -101,7 +101,7 @@ void multiply(Call& call, const Operand& a, const Operand& b, const View& out,
   (varies_along_k(b.scales) ? job.b_step_scale : job.column_scale) = b.scales;
   if (job.a_step_scale || job.b_step_scale) {
     job.accumulation = Accumulation::scaled;
-  } else if (options.fast_accumulation && !job.fusion) {
+  } else if (!is_fp8(job.a.dtype) || (options.fast_accumulation && !job.fusion)) {
     job.accumulation = Accumulation::fast;
   }
 

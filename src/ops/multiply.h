@@ -8,7 +8,8 @@
 
 namespace octavo {
 
-/// Codes of any layout with K along their columns, and their scales, if any.
+/// Codes of any layout with K along their columns, and their scales, if any. Or else values from
+/// `in_half_precision`.
 struct Operand {
   View codes;
   ScaleMap scales = {};

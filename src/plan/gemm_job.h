@@ -1,4 +1,4 @@
-// One scaled FP8 GEMM, as a back end receives it.
+// One GEMM, of scaled FP8 codes or of 16-bit values, as a back end receives it.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,8 @@
 namespace octavo {
 
 inline constexpr int kGemmTileRows = 128;
-/// The length of a step along K. A scale tile is as long, and each step's sums are promoted.
+/// The bytes of a row in one step along K. In FP8 a scale tile is as long, and each step's sums are
+/// promoted.
 inline constexpr int kGemmStepLength = kTileLength;
 
 constexpr int step_length(bool is_sparse) {
@@ -69,6 +70,9 @@ struct GemmPlan {
 /// bias, followed by `fusion`.
 ///
 /// `out` is not empty, though K may be 0. Any of the four scale maps may be empty.
+///
+/// a and b may also both be bfloat16, or both float16. They then have no scales, and no ragged K.
+/// The accumulation is `fast`, because the tensor cores sum such products in float32.
 struct GemmJob {
   View a;                 ///< [batches, M, K], with aligned rows
   View b;                 ///< [batches or 1, N, K], with aligned rows
@@ -94,10 +98,13 @@ struct GemmJob {
   /// groups.
   Metadata metadata;
   View row_bias;  ///< [1, 1, M], in place of `bias`; only with metadata or the narrowest tile
-  /// Only for a dense GEMM without groups or `fast` accumulation that overwrites a row-major `out`.
+  /// Only for a dense GEMM without groups that overwrites a row-major `out`. In FP8, it excludes
+  /// `fast` accumulation.
   EpilogueFusion fusion = {};
 
   constexpr std::int64_t depth() const { return b.shape.columns; }
+  /// A step takes as long in 16 bits as in FP8, so plans and schedules count K in bytes.
+  constexpr std::int64_t depth_bytes() const { return depth() * element_bytes(b.dtype); }
   constexpr bool is_sparse() const { return static_cast<bool>(metadata); }
 };
 

@@ -128,7 +128,7 @@ namespace {
 /// Plans without swapping the operands. Groups are modelled as a stack of equal matrices.
 GemmPlan plan_unswapped(const GemmJob& job, int multiprocessors) {
   Shape out = job.out.shape;
-  std::int64_t k = job.depth();
+  std::int64_t k = job.depth_bytes();
   const std::int64_t groups = job.groups.count;
   if (has_ragged_rows(job.ragged)) out = {groups, ceil_div(out.rows, groups), out.columns};
   if (job.ragged == Ragged::k) k = k / groups - kGemmStepLength;
@@ -162,9 +162,9 @@ GemmJob planned(const GemmJob& job, int multiprocessors) {
   if (!can_swap(job)) return without_swap;
   GemmJob with_swap = swapped(job);
   with_swap.plan =
-      plan_gemm(with_swap.out.shape, job.depth(), multiprocessors, {.is_swapped = true});
+      plan_gemm(with_swap.out.shape, job.depth_bytes(), multiprocessors, {.is_swapped = true});
   const auto clocks = [](const GemmJob& each) {
-    return predict_gemm_clocks(each.out.shape, each.depth(), each.plan);
+    return predict_gemm_clocks(each.out.shape, each.depth_bytes(), each.plan);
   };
   // On a tie, as when memory bounds both, swap: that keeps more of b in flight.
   return clocks(with_swap) <= clocks(without_swap) ? with_swap : without_swap;

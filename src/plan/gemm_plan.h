@@ -16,7 +16,7 @@ struct GemmKind {
   bool is_swapped = false;
 };
 
-/// The plan with the least predicted time for an output that isn't empty.
+/// The plan with the least predicted time for an output that isn't empty. `k` is in bytes.
 GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind = {});
 
 /// The job with its plan. If few rows would leave most of each tile empty, it may come back as the

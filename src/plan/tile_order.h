@@ -47,7 +47,7 @@ class TileOrder {
         tickets_across_(static_cast<int>(ceil_div(job.out.shape.columns, tile_columns_))),
         tickets_(static_cast<std::uint32_t>(job.out.shape.batches) * job.plan.splits *
                  tickets_down_ * tickets_across_),
-        steps_(static_cast<int>(ceil_div(job.depth(), step_length(job.is_sparse())))),
+        steps_(static_cast<int>(ceil_div(job.depth_bytes(), step_length(job.is_sparse())))),
         split_steps_(ceil_div(steps_, job.plan.splits)),
         has_one_b_(job.b.shape.batches == 1) {}
 

@@ -99,6 +99,27 @@ class Multiply : public ProductTest {
 TEST_P(Multiply, Fast) { check_all_cases(Accumulation::fast); }
 TEST_P(Multiply, Promoted) { check_all_cases(Accumulation::promoted); }
 TEST_P(Multiply, Scaled) { check_all_cases(Accumulation::scaled); }
+TEST_P(Multiply, HalfPrecision) {
+  accumulation_ = Accumulation::fast;
+  const int tile = tile_columns();
+  const ProductCase sizes[] = {
+      {.out = {1, cluster_rows(), tile}, .k = 64},
+      {.out = {1, 130, tile + 8}, .k = kLongK / 2, .bias = DType::float32},
+      {.out = {1, 264, 2 * tile + 20}, .k = 72, .max_clusters = 2, .out_dtype = DType::bfloat16},
+      {.out = {2, 129, tile + 1}, .k = 33, .max_clusters = 3, .out_dtype = DType::float16},
+      {.out = {1, 1, 1}, .k = 1},
+      {.out = {1, 17, 40}, .k = 5 * 64 - 1, .splits = 3}};
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    for (ProductCase c : sizes) {
+      c.a_dtype = c.b_dtype = dtype;
+      ASSERT_TRUE(is_exact(c));
+      if (tile == kFewColumns) continue;
+      c.fusion.residual = dtype;
+      ASSERT_TRUE(is_exact(c));
+    }
+  }
+}
+
 TEST_P(Multiply, ColumnMajorOutputs) { check_column_major_outputs(); }
 
 OCTAVO_RUN_ON_EACH_INSTANCE(Multiply, 64, 128, 192, 256);

@@ -49,10 +49,14 @@ enum class Variant : std::uint8_t {
   fused,   ///< has an EpilogueFusion, whose code would crowd the other instances' cache
 };
 
-template <int TileColumns, Fp8 AType, Fp8 BType, Accumulation Mode, Variant Kind = Variant::plain>
+template <int TileColumns, typename AType, typename BType, Accumulation Mode,
+          Variant Kind = Variant::plain>
 struct Config {
   using A = AType;
   using B = BType;
+  static_assert(Fp8<A> || Mode == Accumulation::fast, "16-bit products need no promotion");
+  /// The elements of a row in one step. All that follows the load counts in bytes.
+  static constexpr int kStepElements = kGemmStepLength / sizeof(A);
   static constexpr int kTileColumns = TileColumns;
   static constexpr Accumulation kAccumulation = Mode;
   static constexpr bool kHasStepScales = Mode == Accumulation::scaled;

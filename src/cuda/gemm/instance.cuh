@@ -38,5 +38,6 @@ Instance dense_instance_for(const GemmJob& job) {
 // These have their own source files, so that the instances compile in parallel.
 Instance sparse_instance_for(const GemmJob& job);
 Instance fused_instance_for(const GemmJob& job);
+Instance half_precision_instance_for(const GemmJob& job);
 
 }  // namespace octavo::cuda

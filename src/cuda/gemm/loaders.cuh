@@ -31,7 +31,7 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
     for (int step = 0; step < tile.steps; ++step, at.advance()) {
       shared.operand_pipeline.wait_until_empty(at);
       if (!ptx::elect_one()) continue;
-      const int k = (tile.first_step + step) * kGemmStepLength;
+      const int k = (tile.first_step + step) * Config::kStepElements;
       ptx::Mbarrier& full = shared.operand_pipeline.full[at.slot];
       const int b_rows =
           Config::kTileColumns == kFewColumns ? parameters.b_rows : Config::kTileColumns;

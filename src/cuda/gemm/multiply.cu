@@ -12,6 +12,7 @@ namespace {
 /// registers.
 Instance instance_for(const GemmJob& job) {
   if (job.is_sparse()) return sparse_instance_for(job);
+  if (!is_fp8(job.a.dtype)) return half_precision_instance_for(job);
   if (job.fusion) return fused_instance_for(job);
   if (job.plan.tile_columns == 256) return dense_instance_for<256>(job);
   if (job.plan.tile_columns == 192) return dense_instance_for<192>(job);

@@ -1,4 +1,5 @@
-// The FP8 tensor core instruction: a warpgroup adds a[64, 32] b[N, 32]ᵀ to sums in its registers.
+// The tensor core instruction: a warpgroup adds a[64, K] b[N, K]ᵀ to sums in its registers. K spans
+// 32 bytes, which are 32 FP8 codes or 16 values of 16 bits.
 //
 // Sum i of lane l in warp w is row 16w + l / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (l % 4)
 // + i % 2.
@@ -13,7 +14,7 @@
 namespace octavo::cuda::ptx {
 
 inline constexpr int kWgmmaRows = 64;
-inline constexpr int kWgmmaDepth = 32;
+inline constexpr int kWgmmaDepth = 32;  ///< in bytes
 /// A 2:4 sparse `a` covers twice the depth with the same number of codes.
 inline constexpr int kSparseWgmmaDepth = 2 * kWgmmaDepth;
 
@@ -88,18 +89,23 @@ __device__ inline void wgmma_wait() {
 #define OCTAVO_SUMS_96(i) OCTAVO_SUMS_64(i), OCTAVO_SUMS_32((i) + 64)
 #define OCTAVO_SUMS_128(i) OCTAVO_SUMS_64(i), OCTAVO_SUMS_64((i) + 64)
 
-#define OCTAVO_WGMMA(columns, count, types)                                   \
-  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %2, 0;\n"                \
-               "wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32." types  \
-               " {" OCTAVO_NAMES_##count "}, %0, %1, keep, 1, 1; }"           \
+#define OCTAVO_WGMMA(columns, count, depth, types, transposes)                        \
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %2, 0;\n"                        \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k" #depth ".f32." types  \
+               " {" OCTAVO_NAMES_##count "}, %0, %1, keep, 1, 1" transposes "; }"     \
                : "+l"(a_bits), "+l"(b_bits), "+r"(keep), OCTAVO_SUMS_##count(0))
-#define OCTAVO_WGMMA_TYPES(columns, count)         \
-  if constexpr (std::is_same_v<A, E5M2>) {         \
-    OCTAVO_WGMMA(columns, count, "e5m2.e4m3");     \
-  } else if constexpr (std::is_same_v<B, E5M2>) {  \
-    OCTAVO_WGMMA(columns, count, "e4m3.e5m2");     \
-  } else {                                         \
-    OCTAVO_WGMMA(columns, count, "e4m3.e4m3");     \
+// Only the 16-bit forms could transpose their operands, so only they have to say that they don't.
+#define OCTAVO_WGMMA_TYPES(columns, count)                    \
+  if constexpr (std::is_same_v<A, BFloat16>) {                \
+    OCTAVO_WGMMA(columns, count, 16, "bf16.bf16", ", 0, 0");  \
+  } else if constexpr (std::is_same_v<A, Float16>) {          \
+    OCTAVO_WGMMA(columns, count, 16, "f16.f16", ", 0, 0");    \
+  } else if constexpr (std::is_same_v<A, E5M2>) {             \
+    OCTAVO_WGMMA(columns, count, 32, "e5m2.e4m3", "");        \
+  } else if constexpr (std::is_same_v<B, E5M2>) {             \
+    OCTAVO_WGMMA(columns, count, 32, "e4m3.e5m2", "");        \
+  } else {                                                    \
+    OCTAVO_WGMMA(columns, count, 32, "e4m3.e4m3", "");        \
   }
 // Input operands are numbered after the sums, so the caller passes their numbers.
 #define OCTAVO_SPARSE_WGMMA(columns, count, b_type, operands, ...)                    \
@@ -117,10 +123,10 @@ __device__ inline void wgmma_wait() {
 // clang-format on
 
 /// N is twice `Count`. Without `accumulate` the sums are overwritten, which saves zeroing them.
-template <Fp8 A, Fp8 B, int Count>
+template <typename A, typename B, int Count>
 __device__ inline void wgmma(float (&sums)[Count], MatrixDescriptor a, MatrixDescriptor b,
                              bool accumulate) {
-  static_assert(std::is_same_v<A, E4M3> || std::is_same_v<B, E4M3>);
+  static_assert(Fp8<A> ? std::is_same_v<A, E4M3> || std::is_same_v<B, E4M3> : std::is_same_v<A, B>);
   std::uint64_t a_bits = a.bits();
   std::uint64_t b_bits = b.bits();
   std::uint32_t keep = accumulate ? 1 : 0;
