@@ -5,6 +5,7 @@ from octavo._bridge import torch_version  # noqa: F401
 # isort: split
 from octavo import codec, distributed, graph, nn, sparse
 from octavo._bridge.products import forward_operators as _forward_operators
+from octavo._layers.cross_entropy import linear_cross_entropy
 from octavo._layers.linear import linear
 from octavo._layers.moe import grouped_linear
 from octavo._models.advise import advise
@@ -35,6 +36,7 @@ __all__ = [
     "graph",
     "grouped_linear",
     "linear",
+    "linear_cross_entropy",
     "load",
     "matmul",
     "nn",

@@ -16,6 +16,7 @@ class Recipe(enum.Enum):
     rowwise = 0
     tensorwise = 1
     blockwise = 2
+    backward = 3
 
 class Activation(enum.Enum):
     silu = 0
@@ -68,6 +69,10 @@ _BackwardInput: TypeAlias = tuple[
 _BackwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
 # indices, weights (a vector), choices of a token
 _Choices: TypeAlias = tuple[Tensor, Tensor, int]
+# x, weight, bias, target, ignore_index, label_smoothing, logit_scale, softcap, whether in float16
+_Head: TypeAlias = tuple[Tensor, Tensor, _Maybe, Tensor, int, float, float, float | None, bool]
+# of x, the weight and the bias
+_HeadGradients: TypeAlias = tuple[_Maybe, _Maybe, _Maybe]
 # data, metadata, scale, columns
 _Sparse: TypeAlias = tuple[Tensor, Tensor, Tensor, int]
 
@@ -114,6 +119,28 @@ def matmul(
     saturates_infinities: bool,
 ) -> None: ...
 def copy_codes(host: ModuleType, codes: Tensor, out: Tensor, /) -> None: ...
+def max_single_span(features: int, /) -> int: ...
+def token_losses(host: ModuleType, head: _Head, losses: Tensor, /) -> None: ...
+def token_losses_backward(
+    host: ModuleType, head: _Head, incoming: Tensor, gradients: _HeadGradients, /
+) -> None: ...
+def reduced_loss(
+    host: ModuleType,
+    head: _Head,
+    is_mean: bool,
+    loss: Tensor,
+    of_sum: _HeadGradients,
+    gradient_factor: Tensor,
+    /,
+) -> None: ...
+def reduced_loss_backward(
+    host: ModuleType,
+    of_sum: _HeadGradients,
+    gradient_factor: Tensor,
+    incoming: Tensor,
+    gradients: _HeadGradients,
+    /,
+) -> None: ...
 def sparse_sizes(rows: _Size, columns: _Size, /) -> tuple[int, int]: ...
 def sparsify(
     host: ModuleType,

@@ -296,7 +296,8 @@ void define_layers(nb::module_& module) {
   nb::enum_<Recipe>(module, "Recipe")
       .value("rowwise", Recipe::rowwise)
       .value("tensorwise", Recipe::tensorwise)
-      .value("blockwise", Recipe::blockwise);
+      .value("blockwise", Recipe::blockwise)
+      .value("backward", Recipe::backward);
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)

@@ -6,6 +6,7 @@
 #include "bindings/codec.h"
 #include "bindings/costs.h"
 #include "bindings/graph.h"
+#include "bindings/head.h"
 #include "bindings/layers.h"
 #include "bindings/replay.h"
 #include "bindings/rotary.h"
@@ -100,6 +101,7 @@ void define(nb::module_& module) {
   module.def("copy_codes", copy_tensor_of_codes);
   define_sparse(module);
   define_layers(module);
+  define_head(module);
   define_rotary(module);
   define_costs(module);
   define_graph(module);

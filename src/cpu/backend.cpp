@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/jobs.h"
+#include "plan/loss_jobs.h"
 
 namespace octavo::cpu {
 namespace {
@@ -82,7 +83,20 @@ class CpuBackend final : public Backend {
 
   void dequantize(const DequantizeJob& job) const override { cpu::dequantize(job, machine_); }
 
+  void convert(const ConvertJob& job) const override { cpu::convert(job, machine_); }
+
   void multiply(const GemmJob& job) const override { cpu::multiply(job, machine_); }
+
+  void find_token_losses(const TokenLossJob& job) const override {
+    cpu::find_token_losses(job, machine_);
+  }
+
+  void cast_logit_gradient(const LogitGradientJob& job) const override {
+    reset_counters(job.reset);
+    cpu::cast_logit_gradient(job, machine_);
+  }
+
+  void sum_losses(const LossSumJob& job) const override { cpu::sum_losses(job); }
 
   void find_outliers(const FindOutliersJob& job) const override { cpu::find_outliers(job); }
 

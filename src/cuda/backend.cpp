@@ -44,7 +44,15 @@ class HopperBackend final : public Backend {
   }
   void scan_buckets(const BucketScanJob& job) const override { cuda::scan_buckets(job, stream_); }
   void dequantize(const DequantizeJob& job) const override { cuda::dequantize(job, stream_); }
+  void convert(const ConvertJob& job) const override { cuda::convert(job, stream_); }
   void multiply(const GemmJob& job) const override { cuda::multiply(job, stream_); }
+  void find_token_losses(const TokenLossJob& job) const override {
+    cuda::find_token_losses(job, stream_);
+  }
+  void cast_logit_gradient(const LogitGradientJob& job) const override {
+    cuda::cast_logit_gradient(job, stream_);
+  }
+  void sum_losses(const LossSumJob& job) const override { cuda::sum_losses(job, stream_); }
   void find_outliers(const FindOutliersJob& job) const override {
     cuda::find_outliers(job, stream_);
   }

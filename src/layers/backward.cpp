@@ -127,13 +127,12 @@ class WeightGradients {
 };
 
 /// Makes the forms of gate's and up's gradients from the product's, and finds down's dW.
-void differentiate_gate(LayerCall& pass, const GatedMlpBackward& mlp, GatedProduct source,
-                        const View& product_gradient, GatedGradientRequest request,
-                        const BackwardProducts& down) {
+void differentiate_gate(LayerCall& pass, const GatedMlpBackward& mlp, const GatedProduct& source,
+                        const View& product_scale, const View& product_gradient,
+                        GatedGradientRequest request, const BackwardProducts& down) {
   const Call::Scope scope(pass);
   request.groups = request.product.groups = pass.groups();
   if (const auto& routing = pass.routing()) {
-    source.row_weights = routing->weight_of_row;
     request.choice_of_row = routing->choice_of_row;
     request.weight_gradient = mlp.choice_weight_gradient;
   }
@@ -141,7 +140,7 @@ void differentiate_gate(LayerCall& pass, const GatedMlpBackward& mlp, GatedProdu
     return cast_gated_gradient(pass, source, product_gradient, request);
 
   const CastTarget product =
-      target_for_recast(pass, pass.padded_matrix(source.gate.shape.columns), mlp.product_scale);
+      target_for_recast(pass, pass.padded_matrix(source.gate.shape.columns), product_scale);
   request.product.add(product);
   cast_gated_gradient(pass, source, product_gradient, request);
   down.find_weight_gradient(second_operand(pass, product.out));
@@ -149,16 +148,30 @@ void differentiate_gate(LayerCall& pass, const GatedMlpBackward& mlp, GatedProdu
 
 GatedProduct checked_saved_product(const LayerCall& pass, const GatedMlpBackward& mlp) {
   const Checks& check = pass.check();
-  const GatedProduct product = checked_product(check, mlp.product);
+  GatedProduct product = checked_product(check, mlp.product);
+  if (const auto& routing = pass.routing()) product.row_weights = routing->weight_of_row;
   const Shape hidden = pass.matrix(product.gate.shape.columns);
   check.shape("gate's output", product.gate, hidden);
-  if (mlp.down.weight_gradient && pass.casts().saves_forward_input()) {
-    check.scale("the product", mlp.product_scale, hidden, pass.casts().weight);
-  }
   if (mlp.choice_weight_gradient) {
     check.output("the routing weights' gradient", *mlp.choice_weight_gradient, {1, 1, hidden.rows});
   }
   return product;
+}
+
+/// The scales that down's dW takes of the product: the forward pass's, if that has cast it.
+View product_scale_for(LayerCall& pass, const GatedMlpBackward& mlp, const GatedProduct& product) {
+  const RecipeCasts& casts = pass.casts();
+  const Shape shape = product.gate.shape;
+  if (!mlp.down.weight_gradient || !casts.saves_forward_input()) return {};
+  if (casts.is_fp8_forward) {
+    pass.check().scale("the product", mlp.product_scale, shape, casts.weight);
+    return mlp.product_scale;
+  }
+  const View scale = pass.take_floats(scale_shape(shape, casts.weight));
+  const Call::Scope scope(pass);
+  const QuantizedView rows{pass.take_codes(DType::e4m3, shape), scale, casts.weight};
+  cast(pass, product, CastRequest({rows, casts.operand_rule()}));
+  return scale;
 }
 
 }  // namespace
@@ -210,9 +223,10 @@ void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Contex
   pass.expect_products(6);
   const bool reads_product = passes_down || mlp.down.weight_gradient;
   const GatedProduct product = reads_product ? checked_saved_product(pass, mlp) : GatedProduct{};
+  const View product_scale = product_scale_for(pass, mlp, product);
   BackwardProducts down(
       pass, mlp.down, mlp.gradient.shape.columns,
-      mlp.down.weight_gradient ? TokenFolds::of(pass, mlp.product_scale) : TokenFolds{});
+      mlp.down.weight_gradient ? TokenFolds::of(pass, product_scale) : TokenFolds{});
   if (!reads_product) return pass.cast_tokens("the gradient", mlp.gradient, down.request());
   const WeightGradients weight_gradients(pass, input, std::array{mlp.gate, up});
 
@@ -236,7 +250,7 @@ void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Contex
       products[0].take_form_for_input();
       if (has_up) products[1].take_form_for_input();
     }
-    differentiate_gate(pass, mlp, product, product_gradient,
+    differentiate_gate(pass, mlp, product, product_scale, product_gradient,
                        {mlp.product.form, products[0].request(), products[1].request()}, down);
     InputGradient sum(pass, input);
     for (const BackwardProducts& layer : products) sum.add(layer);

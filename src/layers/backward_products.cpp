@@ -1,30 +1,35 @@
 #include "layers/backward_products.h"
 
 namespace octavo {
-namespace {
 
-/// G or Gᵀ as a first operand, with the scales of the saved operand's rows folded in.
 CastTarget folded_into(const QuantizedView& out, const View& saved_scale, const RecipeCasts& casts,
-                       float gain = 1) {
+                       float gain) {
   const ScaleMap fold = ScaleMap::of(saved_scale, casts.weight).transposed();
   ScaleRule rule = ScaleRule::for_layers(casts.gradient_dtype);
   rule.gain = gain;
   return {out, rule, false, casts.folds_scales() ? fold : ScaleMap{}};
 }
 
-}  // namespace
-
 TokenFolds TokenFolds::of(LayerCall& pass, const View& saved_scale) {
-  const std::int64_t tokens = pass.matrix(1).rows;
+  const std::int64_t tokens = saved_scale.shape.rows;
   if (!pass.casts().folds_scales() || tokens == 0) return {saved_scale, {}};
-  const std::int64_t tiles = ceil_div(pass.padded_matrix(1).rows, kTileLength);
-  const TokenFolds found{pass.take_floats(pass.matrix(1)),
+  const std::int64_t tiles = ceil_div(pass.groups().padded(saved_scale.shape).rows, kTileLength);
+  const TokenFolds found{pass.take_floats(saved_scale.shape),
                          {tiles, pass.take_array<std::uint32_t>(tiles * Outliers::kMasksPerTile),
                           pass.take_array<float>(tiles * kTileLength)}};
   pass.run(&Backend::find_outliers,
            FindOutliersJob{ScaleMap::of(saved_scale, Granularity::row), tokens, pass.groups(),
                            static_cast<float*>(found.folds.data), found.outliers});
   return found;
+}
+
+void TokenFolds::find_weight_gradient(LayerCall& pass, const QuantizedView& form, const Operand& x,
+                                      const View& out, Store store) const {
+  const Operand gradient = Operand::of(form);
+  multiply(pass, gradient, x, out, {}, store, {Ragged::k, pass.groups()});
+  if (!outliers || out.shape.elements() == 0) return;
+  pass.run(&Backend::add_outliers, AddOutliersJob{gradient.codes, x.codes, gradient.scales,
+                                                  x.scales, out, pass.groups(), outliers});
 }
 
 BackwardProducts::BackwardProducts(LayerCall& pass, const BackwardLayer& layer,
@@ -46,12 +51,13 @@ void BackwardProducts::take_form_for_input() {
   const Shape weight = pass_.stack_of(features_, layer_.weight.shape.columns);
   check.shape("weight", layer_.weight, weight);
   if (is_fp8(layer_.weight.dtype)) {
-    weight_scale_ = pass_.given_weight(layer_.weight, layer_.weight_scale).scale;
+    weight_ = pass_.given_weight(layer_.weight, layer_.weight_scale);
   } else {
     check.float_view("weight", layer_.weight);
-    check.scale("the weight", layer_.weight_scale, weight, casts.weight);
-    weight_scale_ = layer_.weight_scale;
+    if (!casts.is_fp8_forward) weight_ = cast_transposed(pass_, layer_.weight);
   }
+  weight_scale_ = weight_ ? weight_->scale : layer_.weight_scale;
+  check.scale("the weight", weight_scale_, weight, casts.weight);
   for_input_ =
       pass_.take_operand(casts.gradient_dtype, pass_.padded_matrix(features_), casts.gradient);
 }
@@ -74,7 +80,7 @@ CastRequest BackwardProducts::request() const {
 }
 
 QuantizedView BackwardProducts::weight_in_fp8() const {
-  if (is_fp8(layer_.weight.dtype)) return {layer_.weight, weight_scale_, pass_.casts().weight};
+  if (weight_) return *weight_;
   QuantizedView weight = take_transposed(pass_, layer_.weight.shape);
   weight.scale = weight_scale_;
   cast(pass_, layer_.weight,
@@ -95,12 +101,7 @@ void BackwardProducts::find_weight_gradient(const Operand& x) const {
   const View& out = *layer_.weight_gradient;
   pass_.check().product_output("the weight's gradient", out,
                                pass_.stack_of(features_, x.codes.shape.rows));
-  const Operand gradient = Operand::of(*for_weight_);
-  multiply(pass_, gradient, x, out, {}, Store::overwrite, {Ragged::k, pass_.groups()});
-  if (!tokens_.outliers || out.shape.elements() == 0) return;
-  pass_.run(&Backend::add_outliers,
-            AddOutliersJob{gradient.codes, x.codes, gradient.scales, x.scales, out, pass_.groups(),
-                           tokens_.outliers});
+  tokens_.find_weight_gradient(pass_, *for_weight_, x, out, Store::overwrite);
 }
 
 QuantizedView take_transposed(LayerCall& pass, Shape shape) {
@@ -108,6 +109,12 @@ QuantizedView take_transposed(LayerCall& pass, Shape shape) {
       .take_operand(DType::e4m3, {shape.batches, shape.columns, shape.rows},
                     transposed(pass.casts().weight))
       .transposed();
+}
+
+QuantizedView cast_transposed(LayerCall& pass, const View& operand) {
+  const QuantizedView out = take_transposed(pass, operand.shape);
+  cast(pass, operand, CastTarget{out, pass.casts().operand_rule()});
+  return out;
 }
 
 Operand second_operand(LayerCall& pass, const QuantizedView& saved) {

@@ -23,7 +23,15 @@ struct TokenFolds {
 
   /// Runs a job if the recipe folds scales.
   static TokenFolds of(LayerCall& pass, const View& saved_scale);
+
+  /// Multiplies a form of Gᵀ that has these folds with X, and adds the outliers' shares.
+  void find_weight_gradient(LayerCall& pass, const QuantizedView& form, const Operand& x,
+                            const View& out, Store store) const;
 };
+
+/// G or Gᵀ as a first operand, with the scales of the saved operand's rows folded in.
+CastTarget folded_into(const QuantizedView& out, const View& saved_scale, const RecipeCasts& casts,
+                       float gain = 1);
 
 /// One layer's steps, in this order. The forms of G outlive each other, so the caller takes each in
 /// the scope that suits it. A step for an absent gradient does nothing.
@@ -48,12 +56,16 @@ class BackwardProducts {
   std::int64_t features_;
   TokenFolds tokens_;
   View weight_scale_;  ///< in the recipe's granularity, once there is a form for dX
+  std::optional<QuantizedView> weight_;  ///< if it came in FP8, or had to be cast for its scales
   std::optional<QuantizedView> for_input_;
   std::optional<QuantizedView> for_weight_;
 };
 
 /// Room for a saved operand that is cast anew, as a backward product reads it.
 QuantizedView take_transposed(LayerCall& pass, Shape shape);
+
+/// Casts an operand whose scales weren't saved into such room.
+QuantizedView cast_transposed(LayerCall& pass, const View& operand);
 
 /// Moves the codes if a product can't read them as they lie, so that several products needn't.
 Operand second_operand(LayerCall& pass, const QuantizedView& saved);

@@ -5,6 +5,7 @@
 
 #include "layers/fusion_checks.h"
 #include "layers/gated_mlp.h"
+#include "ops/convert.h"
 #include "ops/fused_casts.h"
 #include "plan/layout.h"
 
@@ -66,12 +67,49 @@ QuantizedView cast_input(LayerCall& pass, const ForwardInput& input) {
   return request.targets().front().out;
 }
 
+/// X as the first operand of products whose first result has this dtype.
+Operand input_operand(LayerCall& pass, const ForwardInput& input, DType result) {
+  if (pass.casts().is_fp8_forward) return Operand::of(cast_input(pass, input));
+  if (input.saved) {
+    const Call::Scope scope(pass);
+    cast_input(pass, input);
+  }
+  // A result may be float32 only because its residual is.
+  const DType dtype = half_precision_for(result == DType::float32 ? input.x.dtype : result);
+  if (!input.norm) return {in_half_precision(pass, pass.gather_tokens("x", input.x), dtype)};
+  const View normalized = pass.take_values(dtype, input.x.shape);
+  normalize(pass, checked_norm(pass.check(), *input.norm, input.x), {}, 1, normalized);
+  return {normalized};
+}
+
+/// An MLP's product as down's first operand.
+Operand hidden_operand(LayerCall& pass, const GatedProduct& product,
+                       const std::optional<View>& saved_scale) {
+  const RecipeCasts& casts = pass.casts();
+  const View& like = product.gate;
+  if (!casts.is_fp8_forward) {
+    const View values = pass.take_values(like.dtype, like.shape);
+    store_gated(pass, product, values);
+    return {in_half_precision(pass, values, half_precision_for(like.dtype))};
+  }
+  QuantizedView hidden =
+      pass.take_operand(DType::e4m3, pass.input_operand(like.shape.columns), casts.input);
+  if (saved_scale) hidden.scale = *saved_scale;
+  pass.check().quantized_output("the product", hidden);
+  CastRequest request({hidden, casts.operand_rule()});
+  request.groups = pass.input_groups();
+  cast(pass, product, request);
+  return Operand::of(hidden);
+}
+
 }  // namespace
 
 void check_layer(const LayerCall& pass, const ForwardLayer& layer, std::int64_t features) {
   const Checks& check = pass.check();
   const Shape weight = layer.weight.shape;
-  if (!is_fp8(layer.weight.dtype)) check.float_view("weight", layer.weight);
+  if (!is_fp8(layer.weight.dtype) || !pass.casts().is_fp8_forward) {
+    check.float_view("weight", layer.weight);
+  }
   if (features != weight.columns) {
     check.fail("x has ", features, " features, but weight is ", weight, " and so takes ",
                weight.columns);
@@ -91,11 +129,13 @@ void check_layer(const LayerCall& pass, const ForwardLayer& layer, std::int64_t 
 
 void apply_layer(LayerCall& pass, const Operand& x, const ForwardLayer& layer) {
   const Call::Scope scope(pass);
-  const QuantizedView weight = weight_in_fp8(pass, layer);
+  const Operand weight = pass.casts().is_fp8_forward
+                             ? Operand::of(weight_in_fp8(pass, layer))
+                             : Operand{in_half_precision(pass, layer.weight, x.codes.dtype)};
   const auto& residual = layer.residual;
   const Fusions fusions =
       residual ? Fusions{.residual = residual->x, .multiplier = residual->multiplier} : Fusions{};
-  multiply(pass, x, Operand::of(weight), layer.y, {.bias = layer.bias}, Store::overwrite,
+  multiply(pass, x, weight, layer.y, {.bias = layer.bias}, Store::overwrite,
            {pass.input_groups() ? Ragged::padded_rows : Ragged::rows, pass.groups()}, fusions);
 }
 
@@ -105,7 +145,7 @@ void project(LayerCall& pass, const ForwardInput& input, std::span<const Forward
   for (const ForwardLayer& layer : layers) check_layer(pass, layer, input.x.shape.columns);
   const Call::Scope scope(pass);
   // X first: the operation before has just left it in the L2 cache.
-  const Operand x = Operand::of(cast_input(pass, input));
+  const Operand x = input_operand(pass, input, layers.front().y.dtype);
   for (const ForwardLayer& layer : layers) apply_layer(pass, x, layer);
 }
 
@@ -132,7 +172,6 @@ void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context&
   if (mlp.input.frozen && mlp.input.frozen->x_scale)
     pass.check().fail("an MLP takes no given scale");
   pass.adopt(mlp.input.frozen);
-  const RecipeCasts& casts = pass.casts();
   if (mlp.choices && mlp.form != MlpForm::gated) pass.check().fail("experts must be gated");
   GatedProduct product =
       checked_product(pass.check(), {mlp.activation, mlp.form, mlp.gate.y, mlp.up.y});
@@ -147,14 +186,7 @@ void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context&
   ForwardLayer down = mlp.down;
   down.y = pass.take_rows_for("the output", mlp.down.y);
   check_layer(pass, down, hidden_features);
-  QuantizedView hidden =
-      pass.take_operand(DType::e4m3, pass.input_operand(hidden_features), casts.input);
-  if (mlp.product_scale) hidden.scale = *mlp.product_scale;
-  pass.check().quantized_output("the product", hidden);
-  CastRequest request({hidden, casts.operand_rule()});
-  request.groups = pass.input_groups();
-  cast(pass, product, request);
-  apply_layer(pass, Operand::of(hidden), down);
+  apply_layer(pass, hidden_operand(pass, product, mlp.product_scale), down);
   pass.deliver(down.y, mlp.down.y);
 }
 

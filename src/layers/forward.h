@@ -12,10 +12,10 @@ namespace octavo {
 /// For an input of this many features.
 void check_layer(const LayerCall& pass, const ForwardLayer& layer, std::int64_t features);
 
-/// Casts the weight, unless it is FP8, and multiplies.
+/// Brings the weight into the precision of `x`, and multiplies.
 void apply_layer(LayerCall& pass, const Operand& x, const ForwardLayer& layer);
 
-/// Checks the layers, casts their input and applies them.
+/// Checks the layers, of which there is one or more, casts their input and applies them.
 void project(LayerCall& pass, const ForwardInput& input, std::span<const ForwardLayer> layers);
 
 /// Checks and zeroes them.

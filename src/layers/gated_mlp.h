@@ -28,7 +28,8 @@ struct GatedMlpForward {
   ForwardLayer down;
   Activation activation = Activation::silu;
   MlpForm form = MlpForm::gated;
-  /// Written for down's dW, unless that takes a form of its own, as under `blockwise`.
+  /// Written for down's dW, unless that takes a form of its own, as under `blockwise`, or
+  /// the product stays in 16 bits.
   std::optional<View> product_scale;
   std::optional<Choices> choices = {};
   /// For a plain `relu2`, contiguous float32 of [M, 2], written: what pruning would drop. See

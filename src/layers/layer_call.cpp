@@ -16,12 +16,9 @@ std::string_view name_of(bool has_offsets, bool has_choices) {
 
 LayerCall::LayerCall(const Context& context, Recipe recipe, std::int64_t tokens,
                      const std::optional<Indices>& offsets, const std::optional<Choices>& choices)
-    : Call(name_of(offsets.has_value(), choices.has_value()), context),
-      casts_(RecipeCasts::of(recipe)),
-      tokens_(tokens),
-      rows_{tokens} {
+    : LayerCall(name_of(offsets.has_value(), choices.has_value()), context, recipe, tokens) {
   if ((offsets || choices) && recipe == Recipe::tensorwise) {
-    check().fail("recipe is 'tensorwise', but experts take 'rowwise' or 'blockwise'");
+    check().fail("recipe is 'tensorwise', but experts take 'rowwise', 'blockwise' or 'backward'");
   }
   if (choices) {
     rows_ = route(*this, *choices, tokens);
@@ -29,6 +26,10 @@ LayerCall::LayerCall(const Context& context, Recipe recipe, std::int64_t tokens,
     rows_.groups = lay_out_groups(*this, *offsets, tokens);
   }
 }
+
+LayerCall::LayerCall(std::string_view operation, const Context& context, Recipe recipe,
+                     std::int64_t tokens)
+    : Call(operation, context), casts_(RecipeCasts::of(recipe)), tokens_(tokens), rows_{tokens} {}
 
 void LayerCall::adopt(const std::optional<FrozenCasts>& frozen) {
   if (!frozen) return;
@@ -55,6 +56,14 @@ void LayerCall::cast_tokens(std::string_view name, const View& tokens, const Cas
   if (!rows_.routing) return cast(*this, tokens, request);
   check_token_matrix(check(), name, tokens, tokens_);
   cast(*this, GatheredRows{tokens, rows_.routing->token_of_row, rows_.count}, request);
+}
+
+View LayerCall::gather_tokens(std::string_view name, const View& tokens) {
+  const View rows = take_rows_for(name, tokens);
+  if (rows_.routing) {
+    store_gathered(*this, GatheredRows{tokens, rows_.routing->token_of_row, rows_.count}, rows);
+  }
+  return rows;
 }
 
 View LayerCall::take_rows_for(std::string_view name, const View& tokens) {

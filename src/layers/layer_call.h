@@ -14,6 +14,7 @@ namespace octavo {
 
 class LayerCall : public Call {
  public:
+  LayerCall(std::string_view operation, const Context& context, Recipe recipe, std::int64_t tokens);
   /// With offsets or choices, this starts the jobs that lay out the groups.
   LayerCall(const Context& context, Recipe recipe, std::int64_t tokens,
             const std::optional<Indices>& offsets, const std::optional<Choices>& choices = {});
@@ -41,6 +42,8 @@ class LayerCall : public Call {
 
   /// Casts a matrix that has a row for each token into forms that have the pass's rows.
   void cast_tokens(std::string_view name, const View& tokens, const CastRequest& request);
+  /// The same matrix with the pass's rows.
+  View gather_tokens(std::string_view name, const View& tokens);
 
   /// Where products leave what is meant for `tokens`: there, unless they have a row for each
   /// choice.

@@ -55,7 +55,7 @@ struct ForwardLayer {
   View weight;
   std::optional<View> bias;
   View y;
-  View weight_scale;                      ///< written for dX, unless the weight is FP8
+  View weight_scale;                      ///< written for dX, if the pass casts the weight
   std::optional<Residual> residual = {};  ///< not with groups
 };
 

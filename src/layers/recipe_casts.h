@@ -9,7 +9,7 @@
 
 namespace octavo {
 
-/// X and W are always e4m3.
+/// In FP8, X and W are always e4m3.
 struct RecipeCasts {
   Granularity input;   ///< of X in the forward product
   Granularity weight;  ///< of W in both passes, and of X as it is saved for dW
@@ -17,11 +17,15 @@ struct RecipeCasts {
   DType gradient_dtype;
   /// Of G as the first operand of a backward product, with the summed axis along its rows.
   Granularity gradient;
+  /// If not, the forward pass casts X only to save it, and the backward pass finds the scales of W
+  /// and of an MLP's product. So a pass without gradients casts nothing.
+  bool is_fp8_forward = true;
   float amax_limit = std::numeric_limits<float>::infinity();
 
   static constexpr RecipeCasts of(Recipe recipe) {
     using enum Granularity;
     if (recipe == Recipe::rowwise) return {row, row, true, DType::e4m3, row_tile};
+    if (recipe == Recipe::backward) return {row, row, true, DType::e4m3, row_tile, false};
     if (recipe == Recipe::blockwise) return {row_tile, block, false, DType::e4m3, row_tile};
     return {tensor, tensor, false, DType::e5m2, tensor};
   }

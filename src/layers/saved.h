@@ -60,14 +60,15 @@ struct SavedLayout {
   explicit SavedLayout(const BlockShape<Size>& block) : x_rows(block.rows) {
     const RecipeCasts casts = RecipeCasts::of(block.recipe);
     const Size hidden = block.is_joined ? block.widths[0] / 2 : block.widths[0];
-    for (std::size_t i = 0; i < kMaxProjections && !block.is_frozen; ++i) {
+    const bool casts_operands = !block.is_frozen && casts.is_fp8_forward;
+    for (std::size_t i = 0; i < kMaxProjections && casts_operands; ++i) {
       const bool is_down = block.is_mlp && i == kDownLayer;
       weight_scales.at(i) = take_scales(casts.weight, block.groups.value_or(1), block.widths.at(i),
                                         is_down ? hidden : block.features);
     }
     if (block.has_norm)
       statistics = take(1, Norm::statistics_per_row(block.is_centered), block.rows);
-    if (block.is_mlp && !block.is_frozen && casts.saves_forward_input()) {
+    if (block.is_mlp && casts_operands && casts.saves_forward_input()) {
       product_scale = take_scales(casts.weight, 1, block.rows, hidden);
     }
     if (!block.saves_input || (block.recasts_input && !casts.saves_forward_input())) return;

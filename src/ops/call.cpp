@@ -68,7 +68,10 @@ View Call::take_codes(DType dtype, Shape shape) {
   const std::int64_t row_stride =
       round_up(shape.columns, shape.columns > 8 * kLineBytes ? kLineBytes : kRowAlignmentBytes);
   const std::int64_t batch_stride = shape.rows * row_stride;
-  return {take(shape.batches * batch_stride), dtype, shape, {batch_stride, row_stride, 1}};
+  return {take(shape.batches * batch_stride * element_bytes(dtype)),
+          dtype,
+          shape,
+          {batch_stride, row_stride, 1}};
 }
 
 QuantizedView Call::take_operand(DType dtype, Shape shape, Granularity granularity) {
@@ -92,6 +95,11 @@ CounterReset Call::take_counter_reset() {
 }
 
 std::uint32_t* Call::take_tile_counter() {
+  // A 16-bit product has no cast before it, so one fill serves all of the call's.
+  if (const CounterReset dirty = take_counter_reset(); dirty.count > 0) {
+    run(&Backend::fill, View::contiguous(dirty.counters, DType::float32, {1, 1, dirty.count}),
+        0.0F);
+  }
   if (zeroed_counters_.count > 0) return zeroed_counters_.counters + --zeroed_counters_.count;
   const View counter = take_floats({1, 1, 1});
   run(&Backend::fill, counter, 0.0F);

@@ -32,7 +32,7 @@ class Call {
     if (context_.needed_workspace_bytes == nullptr) ((*backend_).*job)(arguments...);
   }
 
-  /// Workspace for FP8 codes: row-major, with aligned rows.
+  /// Workspace for FP8 codes or other operands: row-major, with rows padded to 16 elements or more.
   View take_codes(DType dtype, Shape shape);
   /// Workspace for codes and scales, in the layout that the GEMM reads fastest.
   QuantizedView take_operand(DType dtype, Shape shape, Granularity granularity);

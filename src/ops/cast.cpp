@@ -126,15 +126,20 @@ CastForm CastTarget::form() const {
           .folds_powers_of_two = folds_powers_of_two};
 }
 
-CastRequest CastRequest::column_slice(std::int64_t first, std::int64_t count) const {
+CastTarget CastTarget::column_slice(std::int64_t first, std::int64_t count) const {
   const auto from_first = [&](const ScaleMap& map) { return map ? map.at(0, 0, first) : nullptr; };
+  CastTarget slice = *this;
+  slice.out.data = octavo::column_slice(out.data, first, count);
+  slice.out.scale.data = from_first(ScaleMap::of(out));
+  slice.out.scale.shape = scale_shape(slice.out.data.shape, out.granularity);
+  slice.fold.data = from_first(fold);
+  return slice;
+}
+
+CastRequest CastRequest::column_slice(std::int64_t first, std::int64_t count) const {
   CastRequest slice = *this;
   for (CastTarget& target : std::span(slice.targets_).first(count_)) {
-    QuantizedView& out = target.out;
-    out.scale.data = from_first(ScaleMap::of(out));
-    out.data = octavo::column_slice(out.data, first, count);
-    out.scale.shape = scale_shape(out.data.shape, out.granularity);
-    target.fold.data = from_first(target.fold);
+    target = target.column_slice(first, count);
   }
   if (column_sums) slice.column_sums = octavo::column_slice(*column_sums, first, count);
   return slice;

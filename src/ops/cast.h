@@ -32,6 +32,10 @@ struct CastTarget {
             folds_powers_of_two, amax, amax_is_given};
   }
 
+  /// The target for `count` of the input's columns, from `first` on, which must start a tile. It
+  /// must be scaled within tiles.
+  CastTarget column_slice(std::int64_t first, std::int64_t count) const;
+
   CastForm form() const;
 };
 
@@ -45,8 +49,7 @@ class CastRequest {
   std::span<const CastTarget> targets() const { return {targets_.data(), count_}; }
   bool is_empty() const { return count_ == 0 && !column_sums; }
 
-  /// The request for `count` of the input's columns, from `first` on, which must start a tile.
-  /// Every form is scaled within tiles.
+  /// As `CastTarget::column_slice`.
   CastRequest column_slice(std::int64_t first, std::int64_t count) const;
 
   std::optional<View> column_sums;  ///< with groups, a batch for each

@@ -32,6 +32,14 @@ void cast_computed_rows(Call& call, void (Backend::*run)(const FusedRowJob<Sourc
   cast(call, job.values, request);
 }
 
+template <typename Source>
+void store_computed_rows(Call& call, void (Backend::*run)(const FusedRowJob<Source>&) const,
+                         const Source& source, const View& out) {
+  if (out.shape.elements() == 0) return;
+  const RowCastPlan plan = plan_fused_rows(out.shape.columns, out.dtype);
+  call.run(run, FusedRowJob<Source>{source, {}, out, plan, call.take_counter_reset()});
+}
+
 bool suits_tile_job(const CastRequest& request) {
   return std::ranges::all_of(request.targets(), [](const CastTarget& target) {
     return target.out.data.dtype == DType::e4m3 &&
@@ -181,10 +189,12 @@ void cast_gated_gradient(Call& call, const GatedProduct& product, const View& gr
   cast(call, values, joined);
 }
 
+void store_gathered(Call& call, const GatheredRows& rows, const View& out) {
+  store_computed_rows(call, &Backend::cast_gathered, rows, out);
+}
+
 void store_gated(Call& call, const GatedProduct& product, const View& out) {
-  if (out.shape.elements() == 0) return;
-  const RowCastPlan plan = plan_fused_rows(out.shape.columns, out.dtype);
-  call.run(&Backend::cast_gated, FusedRowJob<GatedProduct>{product, {}, out, plan, {}});
+  store_computed_rows(call, &Backend::cast_gated, product, out);
 }
 
 void store_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,

@@ -75,7 +75,8 @@ struct GatedGradientRequest {
 void cast_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
                          const GatedGradientRequest& request);
 
-/// These two cast nothing. A gradient that has no data isn't stored.
+/// These three cast nothing. A gradient that has no data isn't stored.
+void store_gathered(Call& call, const GatheredRows& rows, const View& out);
 void store_gated(Call& call, const GatedProduct& product, const View& out);
 void store_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
                           const GateAndUp& out);

@@ -11,6 +11,11 @@
 
 namespace octavo {
 
+// In plan/convert_job.h and plan/loss_jobs.h.
+struct ConvertJob;
+struct TokenLossJob;
+struct LogitGradientJob;
+struct LossSumJob;
 // In plan/rotary_jobs.h.
 struct RotaryJob;
 struct RotaryGradientJob;
@@ -45,7 +50,11 @@ class Backend {
   virtual void copy_codes(const View& from, const View& to, const Groups& groups) const = 0;
   virtual void scan_buckets(const BucketScanJob& job) const = 0;
   virtual void dequantize(const DequantizeJob& job) const = 0;
+  virtual void convert(const ConvertJob& job) const = 0;
   virtual void multiply(const GemmJob& job) const = 0;
+  virtual void find_token_losses(const TokenLossJob& job) const = 0;
+  virtual void cast_logit_gradient(const LogitGradientJob& job) const = 0;
+  virtual void sum_losses(const LossSumJob& job) const = 0;
   virtual void find_outliers(const FindOutliersJob& job) const = 0;
   virtual void add_outliers(const AddOutliersJob& job) const = 0;
   virtual void lay_out_groups(const GroupJob& job) const = 0;

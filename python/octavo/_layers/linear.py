@@ -140,7 +140,7 @@ def linear(
         x: [..., in_features], in float32, float16 or bfloat16.
         weight: [out_features, in_features], in any of those.
         bias: [out_features], in any of those.
-        recipe: "rowwise", "tensorwise" or "blockwise".
+        recipe: "rowwise", "tensorwise", "blockwise" or "backward".
     """
     # The block checks plain tensors, once for each signature.
     are_plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES

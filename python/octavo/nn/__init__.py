@@ -27,7 +27,7 @@ def _check_count(operation: str, name: str, count: int) -> None:
 class Linear(torch.nn.Linear):
     """A `torch.nn.Linear` whose products run in FP8. Its parameters and `state_dict` are the same.
 
-    `recipe` is "rowwise", "tensorwise" or "blockwise".
+    `recipe` is "rowwise", "tensorwise", "blockwise" or "backward".
     """
 
     recipe: str
@@ -180,7 +180,7 @@ class SparseMLP(torch.nn.Module):
 class GroupedLinear(_plain_experts.GroupedLinear):
     """A linear layer for each group of rows, in FP8. Each starts as a `torch.nn.Linear` does.
 
-    `weight` is [groups, out_features, in_features]. `recipe` is "rowwise" or "blockwise".
+    `weight` is [groups, out_features, in_features]. `recipe` is any but "tensorwise".
     """
 
     recipe: str
@@ -214,7 +214,7 @@ class GatedExperts(_plain_experts.GatedExperts):
 
     As in transformers, `gate_up_proj` is [experts, 2 * hidden_features, features] with the gate
     first, and `down_proj` is [experts, features, hidden_features]. `activation` is as for
-    `GatedMLP`, and `recipe` is "rowwise" or "blockwise".
+    `GatedMLP`, and `recipe` is "rowwise", "blockwise" or "backward".
     """
 
     recipe: str

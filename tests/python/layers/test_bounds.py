@@ -34,6 +34,7 @@ from expert_passes import (
     placed,
     run_grouped,
 )
+from heads import assert_right_head, head_tensors
 from octavo import codec
 from octavo._layers import fused
 from octavo.sparse import sparsify
@@ -229,3 +230,10 @@ def test_rows_of_odd_width(device, dtype, columns):
         assert torch.equal(payload.cpu(), encode(x, *row_dim))
         expected = decode(payload.cpu(), *row_dim, dtype=dtype)
         assert_same_bits(decode(payload, *row_dim, dtype=dtype), expected)
+
+
+@each("sizes", [(17, 48, 144), (129, 131, 67), (3300, 9, 131)])
+@each("dtype", [torch.float32, torch.bfloat16])
+@each("reduction", ["mean", "none"])
+def test_linear_cross_entropy(device, reduction, dtype, sizes):
+    assert_right_head(head_tensors(*sizes, dtype, device), decibels=25, reduction=reduction)

@@ -36,7 +36,7 @@ TYPE_ERRORS = {
 }
 
 VALUE_ERRORS = {
-    "grouped_linear: recipe is 'tensorwise', …'rowwise' or 'blockwise'": grouped(
+    "grouped_linear: recipe is 'tensorwise', …'blockwise' or 'backward'": grouped(
         recipe="tensorwise"
     ),
     "grouped_linear: x is [4, 6] and weight is [2, 6, 5], …weight.mT": grouped(weight=W.mT),
@@ -57,7 +57,7 @@ VALUE_ERRORS = {
     "grouped_linear: offsets[1] is 5, ": grouped(offsets=torch.tensor([1, 5])),
     "grouped_linear: offsets[1] is 4294967298, ": grouped(offsets=torch.tensor([1, 2**32 + 2])),
     "grouped_linear: …cpu and meta; move them": grouped(offsets=OFFSETS.to("meta")),
-    "experts: recipe is 'tensorwise', …'rowwise' or 'blockwise'": experts("tensorwise"),
+    "experts: recipe is 'tensorwise', …'blockwise' or 'backward'": experts("tensorwise"),
     "experts: activation is 'tanh', …'gelu_tanh'": experts(activation="tanh"),
     "experts: x is [3, 16], indices is [2, 2] and weights is [3, 2]": experts(
         indices=BLOCK["indices"][:2]

@@ -186,7 +186,7 @@ def gated_experts(
         indices: [tokens, experts_per_token]. An expert that doesn't exist adds nothing.
         weights: of the same shape.
         activation: "silu", "gelu", "gelu_tanh", "relu" or "relu2".
-        recipe: "rowwise" or "blockwise". Frozen weights have their own.
+        recipe: "rowwise", "blockwise" or "backward". Frozen weights have their own.
     """
     check_recipe(_OPERATION, recipe)
     check_activation(_OPERATION, activation)

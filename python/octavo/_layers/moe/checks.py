@@ -6,7 +6,7 @@ from octavo import _core
 from octavo._bridge.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, one_of
 
 MAX_EXPERTS: int = _core.MAX_GROUPS
-_RECIPES = ("rowwise", "blockwise")
+_RECIPES = ("rowwise", "blockwise", "backward")
 
 
 def check_recipe(operation: str, recipe: object) -> None:

@@ -58,7 +58,7 @@ def grouped_linear(
             be a transposed view.
         offsets: [groups], in int32 or int64 and on the device of `x`: where each group's rows end.
         bias: [groups, out_features].
-        recipe: "rowwise" or "blockwise".
+        recipe: "rowwise", "blockwise" or "backward".
     """
     check_recipe(_OPERATION, recipe)
     check_grouped(x, weight, offsets, bias)

@@ -41,8 +41,8 @@ def convert(
 
     Args:
         model: A module, which may be a bare layer, on any device.
-        recipe: "rowwise", "tensorwise" or "blockwise". Experts take "rowwise" for "tensorwise",
-            and an `nn.SparseMLP` takes it for any recipe.
+        recipe: "rowwise", "tensorwise", "blockwise" or "backward". Experts take "rowwise" for
+            "tensorwise", and an `nn.SparseMLP` takes it for any recipe.
         filter: Called with a layer and its full name. Only those it accepts are considered.
         tokens: The rows that a layer gets in one call, before any routing, for the cost model.
         fuse: Fuses layers with the norms, activations, rotations and residual sums around them.

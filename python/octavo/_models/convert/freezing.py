@@ -49,7 +49,8 @@ _GRANULARITY_OF: dict[str | None, Granularity] = {
 def _kept_recipe(layer: Any, granularity: Granularity | None) -> str | None:
     """The recipe under which the layer trains, unless `granularity` asks for other scales."""
     if classes.is_fp8(layer):
-        recipe = layer.recipe
+        # A frozen layer has no 16-bit product, so it takes the weights of the backward pass.
+        recipe = "rowwise" if layer.recipe == "backward" else layer.recipe
     else:
         recipe = "rowwise" if dispatched.is_selected(layer) else None
     return recipe if granularity in (None, _GRANULARITY_OF[recipe]) else None
