@@ -3,7 +3,7 @@
 from octavo._bridge import torch_version  # noqa: F401
 
 # isort: split
-from octavo import codec, distributed, graph, nn, sparse
+from octavo import codec, distributed, graph, nn, optim, sparse
 from octavo._bridge.products import forward_operators as _forward_operators
 from octavo._layers.cross_entropy import linear_cross_entropy
 from octavo._layers.linear import linear
@@ -40,6 +40,7 @@ __all__ = [
     "load",
     "matmul",
     "nn",
+    "optim",
     "quantize",
     "register_experts",
     "report",

@@ -286,6 +286,25 @@ def rotary_backward(
     /,
 ) -> None: ...
 
+# The learning rate, both betas, epsilon, the weight decay and the seed.
+_AdamWSettings: TypeAlias = tuple[float | Tensor, float, float, float, float, int]
+# The step count and both moments, then their scales if they are codes.
+_AdamWState: TypeAlias = tuple[Tensor, Tensor, Tensor, _Maybe, _Maybe]
+# A shard's first row and column in the whole parameter, and the columns of that.
+_ShardOrigin: TypeAlias = tuple[int, int, int]
+# The weight, its gradient, and its number among the optimizer's parameters come first.
+_AdamWParameter: TypeAlias = tuple[
+    Tensor, Tensor, int, _AdamWState, _AdamWSettings, _ShardOrigin | None
+]
+
+def step_adamw(
+    host: ModuleType,
+    parameters: list[_AdamWParameter],
+    gradient_scale: _Maybe,
+    found_infinity: _Maybe,
+    /,
+) -> None: ...
+
 class Weights(enum.Enum):
     trained = 0
     fixed = 1

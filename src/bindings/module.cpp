@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "bindings/adamw.h"
 #include "bindings/codec.h"
 #include "bindings/costs.h"
 #include "bindings/graph.h"
@@ -103,6 +104,7 @@ void define(nb::module_& module) {
   define_layers(module);
   define_head(module);
   define_rotary(module);
+  define_adamw(module);
   define_costs(module);
   define_graph(module);
 }

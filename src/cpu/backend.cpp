@@ -140,6 +140,8 @@ class CpuBackend final : public Backend {
     cpu::find_rotary_gradient(job, machine_);
   }
 
+  void step_adamw(const AdamWJob& job) const override { cpu::step_adamw(job, machine_); }
+
  private:
   Machine machine_;
 };

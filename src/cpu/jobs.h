@@ -52,6 +52,7 @@ void order_tokens(const View& from, const View& to, const Machine& machine);
 void add_rows(const AddRowsJob& job, const Machine& machine);
 void rotate_heads(const RotaryJob& job, const Machine& machine);
 void find_rotary_gradient(const RotaryGradientJob& job, const Machine& machine);
+void step_adamw(const AdamWJob& job, const Machine& machine);
 
 /// Adds the PruningCounts of the rectified x, if any are wanted.
 void count_pruning(const View& x, const PruningCounts& counts, const Machine& machine);

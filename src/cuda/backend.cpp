@@ -80,6 +80,7 @@ class HopperBackend final : public Backend {
   void find_rotary_gradient(const RotaryGradientJob& job) const override {
     cuda::find_rotary_gradient(job, stream_);
   }
+  void step_adamw(const AdamWJob& job) const override { cuda::step_adamw(job, stream_); }
 
  private:
   int multiprocessors_;

@@ -43,5 +43,6 @@ void add_rows(const AddRowsJob& job, cudaStream_t stream);
 void order_tokens(const View& from, const View& to, cudaStream_t stream);
 void rotate_heads(const RotaryJob& job, cudaStream_t stream);
 void find_rotary_gradient(const RotaryGradientJob& job, cudaStream_t stream);
+void step_adamw(const AdamWJob& job, cudaStream_t stream);
 
 }  // namespace octavo::cuda

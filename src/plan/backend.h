@@ -19,6 +19,8 @@ struct LossSumJob;
 // In plan/rotary_jobs.h.
 struct RotaryJob;
 struct RotaryGradientJob;
+// In plan/adamw_job.h.
+struct AdamWJob;
 
 class Backend {
  public:
@@ -72,6 +74,7 @@ class Backend {
   virtual void add_rows(const AddRowsJob& job) const = 0;
   virtual void rotate_heads(const RotaryJob& job) const = 0;
   virtual void find_rotary_gradient(const RotaryGradientJob& job) const = 0;
+  virtual void step_adamw(const AdamWJob& job) const = 0;
 };
 
 }  // namespace octavo

@@ -104,6 +104,13 @@ def local_tensor(dtensor: Any) -> Any:
     return dtensor._local_tensor
 
 
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's part starts along each dimension."""
+    layouts: Any = sys.modules["torch.distributed.tensor._utils"]
+    layout = dtensor.shape, dtensor.device_mesh, dtensor.placements
+    return tuple(layouts.compute_local_shape_and_global_offset(*layout)[1])
+
+
 def is_flattened_by_fsdp1(parameter: torch.Tensor) -> bool:
     return "_fsdp_flattened" in vars(parameter)
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "cpu/kernels/adamw_tile.h"
 #include "cpu/kernels/avx2_formats.h"
 #include "plan/gemm_job.h"
 
@@ -155,7 +156,10 @@ OCTAVO_AVX2 void multiply(const PatchProduct& given) {
   }
 }
 
-constexpr Kernels kKernels{load, store, encode, amax, amax_each, transpose, multiply};
+/// The portable loops, inlined here so that the compiler vectorizes them.
+[[gnu::flatten]] OCTAVO_AVX2 void step_adamw(AdamWTile& tile) { tile.step(); }
+
+constexpr Kernels kKernels{load, store, encode, amax, amax_each, transpose, multiply, step_adamw};
 
 bool is_supported() {
   // Not every compiler's __builtin_cpu_supports knows F16C.

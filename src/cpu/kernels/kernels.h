@@ -39,6 +39,8 @@ struct CodeRows {
   }
 };
 
+struct AdamWTile;  // in cpu/kernels/adamw_tile.h
+
 /// The kernels of one instruction set. Runs are contiguous, and aligned only to their element.
 /// Every set gives the same bits.
 struct Kernels {
@@ -56,6 +58,7 @@ struct Kernels {
   /// `from` has `rows` and `columns`; `to` has them the other way round.
   void (*transpose)(CodeRows from, int rows, int columns, CodeRows to);
   void (*multiply)(const PatchProduct& product);
+  void (*step_adamw)(AdamWTile& tile);
 };
 
 const Kernels& portable_kernels();

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/kernels/adamw_tile.h"
 #include "cpu/kernels/kernels.h"
 #include "numerics/formats.h"
 #include "plan/gemm_job.h"
@@ -63,10 +64,13 @@ void multiply(const PatchProduct& product) {
   }
 }
 
+void step_adamw(AdamWTile& tile) { tile.step(); }
+
 }  // namespace
 
 const Kernels& portable_kernels() {
-  static constexpr Kernels kKernels{load, store, encode, amax, amax_each, transpose, multiply};
+  static constexpr Kernels kKernels{load,      store,     encode,   amax,
+                                    amax_each, transpose, multiply, step_adamw};
   return kKernels;
 }
 
