@@ -66,6 +66,13 @@ def test_lora_on_fp8(run):
     assert Path("lora/adapter_model.safetensors").is_file()
 
 
+def test_optimizer_accuracy(run):
+    sizes = "--width 64 --layers 1 --steps 40 --batch 2 --context 16 --seeds 1"
+    losses = run("optimizer_accuracy.py", "--data", str(ROOT / "LICENSE"), *sizes.split())
+    for exact, _, ours in (losses[:3], losses[3:]):
+        assert ours == pytest.approx(exact, rel=0.02)
+
+
 @each("name", EXAMPLES)
 def test_a_test_or_ci_runs_each_example(name):
     """By its path, or by importing it."""

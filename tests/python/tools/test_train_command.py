@@ -217,3 +217,21 @@ def test_the_report_fits_an_ascii_terminal(width):
             ["Tokens a second", "80,000", "100,000", "1.250"],
             ["Peak memory", "1,024 MiB", "512 MiB", "0.500"],
         ]
+
+
+@pytest.mark.parametrize("options", [(), ("--experts", "3"), ("--mlp", "sparse")])
+def test_the_fp8_run_may_have_octavos_optimizer(train, device, options, monkeypatch):
+    made, build = [], run._build_optimizer
+    monkeypatch.setattr(run, "_build_optimizer", lambda *a: made.append(build(*a)) or made[-1])
+    result = train("--optimizer", "octavo", "--width", "64", "--device", device, "--json", *options)
+    document = json.loads(result.stdout)
+    assert document["settings"]["optimizer"] == "octavo"
+    assert [type(each) for each in made] == [torch.optim.AdamW, octavo.optim.AdamW]
+    assert {weight.dtype for weight in made[1].state} == {torch.bfloat16}
+    losses = [each["validation_loss"] for each in document["runs"].values()]
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+def test_an_optimizer_that_is_unknown_or_conflicts_is_refused(train):
+    assert_fails(train("--optimizer", "sgd"), "--optimizer is 'sgd'")
+    assert_fails(train("--optimizer", "octavo", "--graph"), "leave out --graph or --optimizer")

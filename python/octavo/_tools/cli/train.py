@@ -27,7 +27,7 @@ from octavo._tools.train import memory, run, sharding
 from octavo._tools.train.comparison import Comparison
 from octavo._tools.train.corpus import Corpus
 from octavo._tools.train.error import TrainingError
-from octavo._tools.train.settings import DEFAULTS, MLPS, Settings
+from octavo._tools.train.settings import DEFAULTS, MLPS, OPTIMIZERS, Settings
 from octavo._tools.train.text import Text, read_text
 from octavo.nn._plain_experts import MAX_GROUPS_ON_GPU
 
@@ -64,6 +64,8 @@ def _check_settings(settings: Settings) -> None:
             f"--dense-steps is {settings.dense_steps}, but must be less than the "
             f"{settings.steps} steps; --mlp relu2 stays dense throughout"
         )
+    if settings.graph and settings.optimizer != Settings.optimizer:
+        raise TrainingError("--graph has float32 weights; leave out --graph or --optimizer")
     if settings.ranks and settings.graph:
         raise TrainingError("--graph runs in one process; leave out --graph or torchrun")
     if settings.ranks and settings.batch < settings.ranks:
@@ -92,6 +94,8 @@ def _announce(settings: Settings, text: Text, device: torch.device) -> None:
         dense = settings.dense_steps
         manner = "never pruned" if dense is None else f"2:4 sparse in FP8 from step {dense + 1:,}"
         note(f"        squared ReLU, {settings.hidden_width} wide, recipe {MLP_RECIPE}, {manner}")
+    if settings.optimizer == "octavo":
+        note("        in FP8, bf16 weights and Octavo's AdamW")
     note(f"Steps:  {settings.steps:,} of {settings.batch} x {settings.context} bytes")
     caveat = "; FP8 is emulated, so speeds say nothing of a GPU's" if device.type == "cpu" else ""
     note(f"Device: {device_name(device)}{caveat}")
@@ -132,6 +136,7 @@ def _describe(settings: Settings, text: Text, corpus: Corpus) -> dict[str, objec
         "settings": {
             **{name: getattr(settings, name) for name in given},
             "recipe": None if settings.graph else settings.recipe,
+            "optimizer": settings.optimizer,
             "graph": settings.graph,
             "ranks": settings.ranks,
             "parameters": settings.parameters,
@@ -191,6 +196,13 @@ def train(
         typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the weights and the batches."),
     ] = 0,
     recipe: RecipeOption = "rowwise",
+    optimizer: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="The FP8 run's AdamW: torch, on float32 weights; or octavo, on bf16 weights.",
+        ),
+    ] = "torch",
     graph: Annotated[
         bool,
         typer.Option(
@@ -208,6 +220,7 @@ def train(
 ) -> None:
     """Train a language model in bf16 and in FP8, and compare the two."""
     _check_model(mlp, experts, dense_steps, recipe, graph)
+    check_option("train", "--optimizer", optimizer, OPTIMIZERS)
     # As a Path, an unset shell variable would stand for the current folder.
     if data == "":
         fail("train", "--data is empty, but must name a text file or a folder")
@@ -227,6 +240,7 @@ def train(
             given_dense_steps=dense_steps,
             seed=seed,
             recipe=recipe,
+            optimizer=optimizer,
             graph=graph,
             ranks=None if job is None else job.ranks,
             **given,

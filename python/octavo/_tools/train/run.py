@@ -25,6 +25,7 @@ Precision = Literal["bf16", "FP8"]
 OnProgress = Callable[[int, float], None]
 """Is told how many steps are done, and the last one's loss."""
 
+_BETAS = 0.9, 0.95
 _MAX_GRADIENT_NORM = 1.0
 _BALANCING_WEIGHT = 0.01
 _MAX_UNTIMED_STEPS = 10
@@ -57,16 +58,22 @@ def build_model(settings: Settings, precision: Precision, device: torch.device) 
     if settings.graph:
         use_delayed_linears(model.layers)
         return model
+    if settings.optimizer == "octavo":
+        model.bfloat16()
     pruning.use_sparse_mlps(model.layers)
     return octavo.convert(model, settings.recipe, force=True)
 
 
-def _build_optimizer(model: LanguageModel) -> torch.optim.Optimizer:
+def _build_optimizer(
+    model: LanguageModel, settings: Settings, precision: Precision
+) -> torch.optim.Optimizer:
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    if precision == "FP8" and settings.optimizer == "octavo":
+        return octavo.optim.AdamW(groups, betas=_BETAS, seed=settings.seed)
+    return torch.optim.AdamW(groups, betas=_BETAS, fused=True)
 
 
 def _loss(model: LanguageModel, windows: Tensor, on_imbalance: OnImbalance = None) -> Tensor:
@@ -111,7 +118,7 @@ def _fit(
     on_progress: OnProgress,
 ) -> tuple[list[float], float]:
     """Returns each step's loss, and the tokens a second."""
-    optimizer = _build_optimizer(model)
+    optimizer = _build_optimizer(model, settings, precision)
     untimed = untimed_steps(settings)
     between_reads = _GPU_STEPS_BETWEEN_READS if corpus.training.is_cuda else 1
     losses: list[float] = []

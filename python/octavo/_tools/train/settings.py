@@ -6,6 +6,8 @@ from dataclasses import dataclass
 VOCABULARY = 256
 MLPS = ("swiglu", "relu2", "sparse")
 """The last is "relu2" too, and is pruned to 2:4 in the FP8 run."""
+OPTIMIZERS = ("torch", "octavo")
+"""Whose AdamW the FP8 run has. With Octavo's, its weights are bf16."""
 
 # The learning rate and the initial weights are stated for this width, and scaled to any other.
 _BASE_WIDTH = 512
@@ -31,6 +33,7 @@ class Settings:
     given_dense_steps: int | None = None
     seed: int = 0
     recipe: str = "rowwise"
+    optimizer: str = "torch"
     graph: bool = False
     """Both runs are compiled, and FP8 is delayed scaling that the rewriter finds, not a recipe."""
     ranks: int | None = None

@@ -10,6 +10,7 @@ from octavo._tools.bench.suites import (
     layers,
     linear,
     model,
+    optimizer,
     quantize,
     sparse,
 )
@@ -28,5 +29,6 @@ SUITES = {
         decode,
         quantize,
         codec,
+        optimizer,
     )
 }
