@@ -1,6 +1,6 @@
 import enum
 from types import ModuleType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -76,9 +76,49 @@ _HeadGradients: TypeAlias = tuple[_Maybe, _Maybe, _Maybe]
 # data, metadata, scale, columns
 _Sparse: TypeAlias = tuple[Tensor, Tensor, Tensor, int]
 
+class Snapshot:
+    values: tuple[Any, ...]
+    def __init__(self, getters: tuple[object, ...], /) -> None: ...
+    def is_current(self) -> bool: ...
+
+class Recorder:
+    trace: Any
+    def __init__(
+        self,
+        tape: object,
+        rules: tuple[object, ...],
+        regime: Snapshot,
+        trace: object,
+        tables: tuple[dict[int, Any], ...],
+        /,
+    ) -> None: ...
+    def take(self, find: object, key: tuple[object, ...], event: object) -> Any: ...
+    def operation(
+        self, function: object, arguments: tuple[object, ...], options: dict[str, Any], /
+    ) -> Any: ...
+    def apply(
+        self, find: object, layer: object, x: object, settings: object, parameters: tuple[Any, ...]
+    ) -> Tensor | None: ...
+    def held(self) -> tuple[int, ...]: ...
+    @staticmethod
+    def keep_as_spare(node: object, tensor: Tensor, /) -> None: ...
+
+def innermost_mode(count_modes: object, mode_at: object, kind: type, /) -> Any: ...
+def recorded_method(function: object, plain: object, /) -> Any: ...
+def any_part_has(root: object, children: str, attributes: tuple[str, ...], /) -> bool: ...
+def settings_of(
+    owner: object, ignored: frozenset[str], types: frozenset[type], /
+) -> tuple[tuple[str, Any], ...] | None: ...
 def built_with_cuda() -> bool: ...
 def signature(types: tuple[type, ...], tensors: tuple[object, ...], /) -> bytes | None: ...
-def substitute(pattern: object, values: tuple[object, ...], /) -> tuple[object, ...]: ...
+def replay(
+    function: object,
+    pattern: tuple[object, ...],
+    allocators: tuple[object, ...],
+    like: int,
+    tensors: tuple[object, ...],
+    /,
+) -> tuple[Any, ...]: ...
 def quantize(
     host: ModuleType,
     x: Tensor,
@@ -269,21 +309,15 @@ _Rotation: TypeAlias = tuple[Tensor, Tensor, bool, bool]
 _ForwardHeads: TypeAlias = tuple[Tensor, _HeadNorm | None, Tensor]
 # x, its norm, the gradient of y, and the gradients of x, the weight and the bias
 _BackwardHeads: TypeAlias = tuple[_Maybe, _HeadNorm | None, Tensor, _Maybe, _Maybe, _Maybe]
+# the rotation, over_all_heads, the size of joined heads or 0, heads_first
+_RotaryOptions: TypeAlias = tuple[_Rotation | None, bool, int, bool]
 
 def can_rotate(head_size: int, rotary_size: int, heads: int, over_all_heads: bool, /) -> bool: ...
 def rotary_forward(
-    host: ModuleType,
-    tensors: tuple[_ForwardHeads, ...],
-    rotation: _Rotation | None,
-    over_all_heads: bool,
-    /,
+    host: ModuleType, tensors: tuple[_ForwardHeads, ...], options: _RotaryOptions, /
 ) -> None: ...
 def rotary_backward(
-    host: ModuleType,
-    tensors: tuple[_BackwardHeads, ...],
-    rotation: _Rotation | None,
-    over_all_heads: bool,
-    /,
+    host: ModuleType, tensors: tuple[_BackwardHeads, ...], options: _RotaryOptions, /
 ) -> None: ...
 
 # The learning rate, both betas, epsilon, the weight decay and the seed.

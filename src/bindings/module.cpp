@@ -9,6 +9,8 @@
 #include "bindings/graph.h"
 #include "bindings/head.h"
 #include "bindings/layers.h"
+#include "bindings/module_state.h"
+#include "bindings/recorder.h"
 #include "bindings/replay.h"
 #include "bindings/rotary.h"
 #include "bindings/sparse.h"
@@ -92,6 +94,8 @@ void define(nb::module_& module) {
 
   module.def("built_with_cuda", built_with_cuda);
   define_replay(module);
+  define_recorder(module);
+  define_module_state(module);
   module.def("quantize", quantize_tensor);
   module.def("dequantize", dequantize_tensor);
   define_codec(module);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "bindings/objects.h"
 #include "bindings/tensors.h"
 #include "plan/layout.h"
 
@@ -44,8 +45,7 @@ nb::object substitute(nb::handle pattern, const nb::tuple& values) {
   }
   if (!PyTuple_CheckExact(pattern.ptr())) return nb::borrow(pattern);
   const Py_ssize_t size = PyTuple_Size(pattern.ptr());
-  nb::object copy = nb::steal(PyTuple_New(size));
-  if (!copy) throw nb::python_error();
+  nb::object copy = checked(PyTuple_New(size));
   for (Py_ssize_t i = 0; i < size; ++i) {
     nb::object item = substitute(PyTuple_GetItem(pattern.ptr(), i), values);
     PyTuple_SetItem(copy.ptr(), i, item.release().ptr());
@@ -53,11 +53,27 @@ nb::object substitute(nb::handle pattern, const nb::tuple& values) {
   return copy;
 }
 
+/// Gives the outputs, which each allocator that isn't None makes from `tensors[like]`, once
+/// `function` has filled them. Its arguments are a pattern of the tensors and then the outputs.
+nb::tuple replay(nb::handle function, const nb::tuple& pattern, const nb::tuple& allocators,
+                 std::size_t like, const nb::tuple& tensors) {
+  std::vector<nb::object> allocated;
+  allocated.reserve(allocators.size());
+  const nb::object source = tensors[like];
+  for (const nb::handle allocate : allocators) {
+    allocated.push_back(allocate.is_none() ? nb::none() : allocate(source));
+  }
+  nb::tuple outputs = tuple_of(allocated);
+  const nb::object arguments = substitute(pattern, nb::borrow<nb::tuple>(tensors + outputs));
+  checked(PyObject_CallObject(function.ptr(), arguments.ptr()));
+  return outputs;
+}
+
 }  // namespace
 
 void define_replay(nb::module_& module) {
   module.def("signature", signature);
-  module.def("substitute", substitute);
+  module.def("replay", replay);
 }
 
 }  // namespace octavo::bindings

@@ -4,7 +4,7 @@
 
 namespace octavo::bindings {
 
-/// Adds signature and substitute, with which Python replays a call for tensors of a known layout.
+/// Adds signature and replay, which repeat a pass for tensors of a known layout.
 void define_replay(nanobind::module_& module);
 
 }  // namespace octavo::bindings

@@ -7,6 +7,8 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <type_traits>
+#include <utility>
 
 #include "bindings/tensors.h"
 #include "ops/rotary.h"
@@ -20,38 +22,55 @@ using nb::handle;
 /// Reads the tuples of one pass.
 class RotaryTensors : public Tensors {
  public:
-  RotaryTensors() : Tensors("rotate_heads") {}
+  explicit RotaryTensors(handle options) : Tensors("rotate_heads") {
+    const auto [rotation, over_all_heads, head_size, heads_first] = unpack<4>(options);
+    rotation_ = rotation;
+    over_all_heads_ = nb::cast<bool>(over_all_heads);
+    head_size_ = nb::cast<std::int64_t>(head_size);
+    heads_first_ = nb::cast<bool>(heads_first);
+    depend_on(rotation.is_none(), over_all_heads_, head_size_, heads_first_);
+  }
 
   RotaryForward forward(handle tuple) {
     const auto [x, norm, y] = unpack<3>(tuple);
-    return {heads("x", x), read_norm(norm), heads("the output", y)};
+    return {heads("x", x, head_size_), read_norm(norm), result("the output", y)};
   }
 
   RotaryBackward backward(handle tuple) {
     const auto [x, norm, gradient, x_gradient, weight_gradient, bias_gradient] = unpack<6>(tuple);
     return {optional_heads("x", x).value_or(HeadsView{}),
             read_norm(norm),
-            heads("the gradient", gradient),
+            result("the gradient", gradient),
             optional_heads("the gradient of x", x_gradient),
             optional_matrix("the weight's gradient", weight_gradient),
             optional_matrix("the bias's gradient", bias_gradient)};
   }
 
-  RotaryOptions options(handle rotation, bool over_all_heads) {
-    depend_on(rotation.is_none(), over_all_heads);
-    if (rotation.is_none()) return {.tables = std::nullopt, .over_all_heads = over_all_heads};
-    const auto [cos, sin, pairs, half_tables] = unpack<4>(rotation);
+  RotaryOptions options() {
+    if (rotation_.is_none()) return {.tables = std::nullopt, .over_all_heads = over_all_heads_};
+    const auto [cos, sin, pairs, half_tables] = unpack<4>(rotation_);
     const RotaryOptions options{RotaryTables{stack("cos", cos), stack("sin", sin)},
-                                nb::cast<bool>(pairs), nb::cast<bool>(half_tables), over_all_heads};
+                                nb::cast<bool>(pairs), nb::cast<bool>(half_tables),
+                                over_all_heads_};
     depend_on(options.pairs, options.half_tables);
     return options;
   }
 
  private:
+  /// Laid out as the results are.
+  HeadsView result(std::string_view name, handle tensor) {
+    HeadsView view = heads(name, tensor, 0);
+    if (heads_first_) {
+      std::swap(view.first.shape.rows, view.heads);
+      std::swap(view.first.strides.row, view.head_stride);
+    }
+    return view;
+  }
+
   std::optional<HeadsView> optional_heads(std::string_view name, handle tensor) {
     depend_on(tensor.is_none());
     if (tensor.is_none()) return std::nullopt;
-    return heads(name, tensor);
+    return heads(name, tensor, head_size_);
   }
 
   std::optional<HeadNorm> read_norm(handle tuple) {
@@ -63,27 +82,22 @@ class RotaryTensors : public Tensors {
                     nb::cast<float>(epsilon), nb::cast<float>(weight_offset),
                     nb::cast<bool>(is_centered)};
   }
+
+  handle rotation_;
+  bool over_all_heads_ = false;
+  std::int64_t head_size_ = 0;
+  bool heads_first_ = false;
 };
 
-void run_forward(handle host, const nb::tuple& tensors, handle rotation, bool over_all_heads) {
-  RotaryTensors pass;
-  std::array<RotaryForward, kRotaryTensors> read;
+template <auto Read, auto Operation, Workspace Need>
+void run_pass(handle host, const nb::tuple& tensors, handle given_options) {
+  RotaryTensors pass(given_options);
+  std::array<std::invoke_result_t<decltype(Read), RotaryTensors, handle>, kRotaryTensors> read;
   const std::size_t count = tensors.size();
-  for (std::size_t i = 0; i < count; ++i) read.at(i) = pass.forward(tensors[i]);
-  const RotaryOptions options = pass.options(rotation, over_all_heads);
-  pass.run(host, Workspace::none, [&](const Context& context) {
-    rotary_forward(std::span(read).first(count), options, context);
-  });
-}
-
-void run_backward(handle host, const nb::tuple& tensors, handle rotation, bool over_all_heads) {
-  RotaryTensors pass;
-  std::array<RotaryBackward, kRotaryTensors> read;
-  const std::size_t count = tensors.size();
-  for (std::size_t i = 0; i < count; ++i) read.at(i) = pass.backward(tensors[i]);
-  const RotaryOptions options = pass.options(rotation, over_all_heads);
-  pass.run(host, Workspace::cached, [&](const Context& context) {
-    rotary_backward(std::span(read).first(count), options, context);
+  for (std::size_t i = 0; i < count; ++i) read.at(i) = (pass.*Read)(tensors[i]);
+  const RotaryOptions options = pass.options();
+  pass.run(host, Need, [&](const Context& context) {
+    Operation(std::span(read).first(count), options, context);
   });
 }
 
@@ -94,8 +108,9 @@ void define_rotary(nb::module_& module) {
                               bool over_all_heads) {
     return can_rotate(head_size, rotary_size, over_all_heads ? heads : 1);
   });
-  module.def("rotary_forward", run_forward, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  module.def("rotary_backward", run_backward, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("rotary_forward", run_pass<&RotaryTensors::forward, rotary_forward, Workspace::none>);
+  module.def("rotary_backward",
+             run_pass<&RotaryTensors::backward, rotary_backward, Workspace::cached>);
 }
 
 }  // namespace octavo::bindings

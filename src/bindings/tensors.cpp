@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "bindings/objects.h"
 #include "plan/layout.h"
 
 namespace octavo::bindings {
@@ -49,9 +50,6 @@ std::optional<Axis> merged_axis(const DLTensor& tensor, int begin, int end) {
   }
   return even || is_empty(tensor) ? std::optional(axis) : std::nullopt;
 }
-
-/// Made once and never freed: looking an attribute up by a C string builds a new one each time.
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
 /// Null if the type has none.
 const DLPackExchangeAPI* exchange_of(nb::handle type) {
@@ -175,19 +173,23 @@ std::optional<View> Tensors::optional_stack(std::string_view name, nb::handle te
   return stack(name, tensor);
 }
 
-HeadsView Tensors::heads(std::string_view name, nb::handle tensor) {
+HeadsView Tensors::heads(std::string_view name, nb::handle tensor, std::int64_t head_size) {
   const DLTensor described = describe(name, tensor);
-  if (described.ndim != 4) {
+  const std::int64_t* const shape = described.shape;
+  const std::int64_t* const strides = described.strides;
+  const bool is_joined = described.ndim == 3 && head_size > 0 && shape[2] % head_size == 0;
+  if (described.ndim != 4 && !is_joined) {
     check_.fail(name, " has ", described.ndim,
                 " dimensions, but must be [batch, tokens, heads, head_size]");
   }
-  const std::int64_t* const shape = described.shape;
-  const std::int64_t* const strides = described.strides;
+  const Axis head =
+      is_joined ? Axis{shape[2] / head_size, strides[2] * head_size} : Axis{shape[2], strides[2]};
+  const Axis feature = is_joined ? Axis{head_size, strides[2]} : Axis{shape[3], strides[3]};
   const View first{address_of(described),
                    checked_dtype(name, tensor, described.dtype),
-                   {shape[0], shape[1], shape[3]},
-                   {strides[0], strides[1], strides[3]}};
-  return {first, shape[2], strides[2]};
+                   {shape[0], shape[1], feature.length},
+                   {strides[0], strides[1], feature.stride}};
+  return {first, head.length, head.stride};
 }
 
 void* Tensors::vector(std::string_view name, nb::handle tensor, DType dtype, std::int64_t length) {

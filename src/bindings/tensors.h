@@ -50,8 +50,9 @@ class Tensors {
   View matrix(std::string_view name, nanobind::handle tensor);
   std::optional<View> optional_matrix(std::string_view name, nanobind::handle tensor);
   std::optional<View> optional_stack(std::string_view name, nanobind::handle tensor);
-  /// Of [batch, tokens, heads, features], with any strides.
-  HeadsView heads(std::string_view name, nanobind::handle tensor);
+  /// Of [batch, tokens, heads, features], with any strides. Unless `head_size` is 0, the last two
+  /// may be joined.
+  HeadsView heads(std::string_view name, nanobind::handle tensor, std::int64_t head_size);
   /// The address of a contiguous vector of at least that length, or null for None.
   void* vector(std::string_view name, nanobind::handle tensor, DType dtype, std::int64_t length);
   /// Of int32 or int64. All its dimensions must merge into one.

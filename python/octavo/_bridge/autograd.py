@@ -71,7 +71,7 @@ def unused_gradients(ctx: Any, gradient: Tensor, in_features: int) -> list[int]:
     host-bound layers on a GPU take their leaves to be wanted too. That changes no result.
     """
     global _task_that_wants_leaves
-    if torch.compiler.is_compiling():
+    if torch_internals.wants_all_gradients() or torch.compiler.is_compiling():
         return []
     task = torch_internals.backward_pass_id()
     skips_leaves = (

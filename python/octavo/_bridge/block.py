@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
-from operator import itemgetter
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from octavo._bridge import autograd, split_backward
 from octavo._bridge.block_operators import Request, Signature, register_backward, register_forward
 from octavo._bridge.checks import PLAIN_TYPES
-from octavo._bridge.fields import Fields, Flat
+from octavo._bridge.fields import Fields, Flat, picker, spreader
 from octavo._bridge.gathered import for_saving
 from octavo._bridge.replay import CoreCall, record
 from octavo._bridge.strides import is_column_major
@@ -29,16 +28,17 @@ class _Saving(NamedTuple):
     """What autograd keeps of a call, for one choice of the inputs that need gradients."""
 
     pick: Callable[[Flat], Flat]
-    """Takes the input tensors, the outputs and a None. It puts the None for what isn't kept."""
+    """Takes the input tensors and the outputs. Autograd spends time even on a None."""
+    spread: Callable[[Flat], Flat]
     constants: list[int]
-    """The outputs that are there, and have no gradient."""
+    """The returned outputs that are there, and have no gradient."""
     edges: list[int]
     """The input that each of `ctx.next_functions` belongs to."""
     request: Request
     replays: dict[Any, Callable[[Flat], Flat]] | None
     """Of the backward pass, if the forward pass went past the dispatcher."""
-    addend: int | None
-    """The input that needs a gradient, and gets the first result's as it is."""
+    for_arguments: Callable[[Flat], Flat]
+    """Takes the gradients, the first result's, which an addend gets as it is, and a None."""
     passes_input: bool
     result_count: int
     """Of the results that are there."""
@@ -47,12 +47,15 @@ class _Saving(NamedTuple):
 class _Call:
     """What is known of the calls with one signature and one set of options."""
 
-    __slots__ = ("options", "run", "savings")
+    __slots__ = ("options", "pick", "run", "savings", "spread")
 
     def __init__(self, _layouts: bytes, options: Flat) -> None:
         self.options = options
         #: Its forward pass, once its arguments have been checked.
         self.run: Any = None
+        #: To the tensors that are there, which are all that autograd gets, and back.
+        self.pick: Any = None
+        self.spread: Any = None
         self.savings: dict[tuple[bool, ...], _Saving] = {}
 
 
@@ -127,30 +130,22 @@ class Block(Generic[Inputs, Outputs]):
 
         def setup_context(ctx: Any, inputs: Flat, output: Any) -> None:
             count, output = self._signature.tensors, output if len(outputs.slots) > 1 else (output,)
-            saving = self._plan_saving(
-                ctx.needs_input_grad, inputs[:count], inputs[count:], output, None
-            )
-            self._save(
-                ctx, saving._replace(passes_input=False), inputs[:count], output, len(output)
-            )
+            needs, returned = ctx.needs_input_grad, len(output)
+            saving = self._plan_saving(needs, inputs[:count], inputs[count:], output, returned)
+            self._save(ctx, saving._replace(passes_input=False), inputs[:count], output)
 
         def through_operator(ctx: Any, *flat: Any) -> Any:
             out, count = self._forward_operator(*flat), self._signature.tensors
-            saving = self._plan_saving(ctx.needs_input_grad, flat[:count], flat[count:], out, None)
-            return self._save(ctx, saving, for_saving(flat[:count]), out, self._returned)
+            needs = ctx.needs_input_grad
+            saving = self._plan_saving(needs, flat[:count], flat[count:], out, self._returned)
+            return self._save(ctx, saving, for_saving(flat[:count]), out)
 
-        def differentiate(others: int) -> Callable[..., Flat]:
-            """For a function with this many arguments after the tensors."""
-            count = self._signature.tensors - len(self._signature.differentiable) + others
-            return partial(self._differentiate, (None,) * count)
-
-        with_options = differentiate(len(inputs.slots) - self._signature.tensors)
         torch.library.register_autograd(
-            f"octavo::{name}_forward", with_options, setup_context=setup_context
+            f"octavo::{name}_forward", self._differentiate, setup_context=setup_context
         )
         # The same formula without the dispatcher's autograd, whose host time eager can't afford.
-        self._function = autograd.function(name, through_operator, with_options)
-        self._direct_function = autograd.function(name, self._direct, differentiate(1))
+        self._function = autograd.function(name, through_operator, self._differentiate)
+        self._direct_function = autograd.function(name, self._direct, self._differentiate)
         self._enter_direct = autograd.entry_of(self._direct_function)
 
     def __call__(self, given: Inputs) -> Any:
@@ -160,12 +155,12 @@ class Block(Generic[Inputs, Outputs]):
         if is_plain_eager() and (layouts := signature(PLAIN_TYPES, tensors)) is not None:
             call = self._call_for(layouts, options)
             if call.run is None:
-                self._prepare(call, given)
+                self._prepare(call, given, tensors)
             if not records_derivatives():
                 return call.run(tensors)[self._for_caller]
             if split_backward.is_pipelining():
-                return split_backward.apply(self._direct_function, *tensors, call)
-            return self._enter_direct(*tensors, call)
+                return split_backward.apply(self._direct_function, *call.pick(tensors), call)
+            return self._enter_direct(*call.pick(tensors), call)
         self.check(given)
         if not torch.compiler.is_compiling():
             autograd.refuse_function_transforms(self._operation)
@@ -175,8 +170,10 @@ class Block(Generic[Inputs, Outputs]):
                 return self._function.apply(*flat)
         return self._forward_operator(*flat)[self._for_caller]
 
-    def _prepare(self, call: _Call, given: Inputs) -> None:
+    def _prepare(self, call: _Call, given: Inputs, tensors: Flat) -> None:
         self.check(given)
+        present = [i for i, tensor in enumerate(tensors) if tensor is not None]
+        call.pick, call.spread = picker(present), spreader(present, len(tensors))
 
         def run_first(tensors: Flat) -> Flat:
             prepare = partial(self._signature.prepare_forward, self, call.options)
@@ -186,15 +183,23 @@ class Block(Generic[Inputs, Outputs]):
         call.run = run_first
 
     def _direct(self, ctx: Any, *arguments: Any) -> Any:
-        tensors, call, needs = arguments[:-1], arguments[-1], ctx.needs_input_grad
+        call, needs = arguments[-1], ctx.needs_input_grad
+        tensors = call.spread((*arguments, None))
         out = call.run(tensors)
-        saving = call.savings.get(needs)
-        if saving is None:
-            saving = call.savings[needs] = self._plan_saving(needs, tensors, call.options, out, {})
-        return self._save(ctx, saving, tensors, out, self._returned)
+        if (saving := call.savings.get(needs)) is None:
+            saving = call.savings[needs] = self._plan_saving(
+                call.spread(needs), tensors, call.options, out, self._returned, is_direct=True
+            )
+        return self._save(ctx, saving, tensors, out)
 
     def _plan_saving(
-        self, needs: tuple[bool, ...], tensors: Flat, options: Flat, out: Flat, replays: Any
+        self,
+        needs: Flat,
+        tensors: Flat,
+        options: Flat,
+        out: Flat,
+        returned: int,
+        is_direct: bool = False,
     ) -> _Saving:
         inputs, outputs, count, differentiable, results, weights = self._signature
         edges = [i for i, tensor in enumerate(tensors) if tensor is not None]
@@ -202,10 +207,11 @@ class Block(Generic[Inputs, Outputs]):
         read = {name for slot in needed for name in self.reads[slot.field]}
         values = zip(inputs.slots + outputs.slots, (*tensors, *options, *out), strict=True)
         kept = self.kept(read, {slot.field for slot, value in values if value is not None})
-        slots = enumerate((*inputs.slots[:count], *outputs.slots))
+        slots, all_tensors = (*inputs.slots[:count], *outputs.slots), (*tensors, *out)
+        saved = [i for i, s in enumerate(slots) if s.field in kept and all_tensors[i] is not None]
         constants = [
             i
-            for i, slot in enumerate(outputs.slots)
+            for i, slot in enumerate(outputs.slots[:returned] if returned > 1 else ())
             if out[i] is not None
             if slot not in results or all(each.member not in (None, slot.member) for each in needed)
         ]
@@ -217,39 +223,47 @@ class Block(Generic[Inputs, Outputs]):
             tuple(t.dtype if needs[i] and i != addend else None for i, t in enumerate(given)),
             [i for i in weights if needs[i] and given[i].ndim == 3 and is_column_major(given[i])],
         )
-        pick = itemgetter(*(i if slot.field in kept else -1 for i, slot in slots))
-        passes_input = self.has_skip and options[-1]
-        result_count = sum(result is not None for result in out[: len(results)])
-        return _Saving(pick, constants, edges, request, replays, addend, passes_input, result_count)
+        arguments = [*edges, count] if is_direct else range(len(inputs.slots))
+        sources = [-2 if i == addend else i if i < len(given) else -1 for i in arguments]
+        return _Saving(
+            picker(saved),
+            spreader(saved, len(slots)),
+            constants,
+            edges,
+            request,
+            replays={} if is_direct else None,
+            for_arguments=picker(sources),
+            passes_input=self.has_skip and options[-1],
+            result_count=sum(result is not None for result in out[: len(results)]),
+        )
 
-    def _save(self, ctx: Any, saving: _Saving, tensors: Flat, out: Flat, returned: int) -> Any:
-        ctx.save_for_backward(*saving.pick((*tensors, *out, None)))
+    def _save(self, ctx: Any, saving: _Saving, tensors: Flat, out: Flat) -> Any:
+        ctx.save_for_backward(*saving.pick((*tensors, *out)))
         ctx.set_materialize_grads(False)
         ctx.saving = saving
-        if returned > 1:
-            ctx.mark_non_differentiable(*[out[i] for i in saving.constants if i < returned])
+        if saving.constants:
+            ctx.mark_non_differentiable(*[out[i] for i in saving.constants])
         if saving.passes_input:
-            return *out[:returned], tensors[0].detach()
+            return *out[: self._returned], tensors[0].detach()
         return out[self._for_caller]
 
-    def _differentiate(self, no_gradients: Flat, ctx: Any, *incoming: Any) -> Flat:
-        _, _, edges, request, replays, addend, passes_input, result_count = ctx.saving
+    def _differentiate(self, ctx: Any, *incoming: Any) -> Flat:
+        saving: _Saving = ctx.saving
+        _, spread, _, edges, request, replays, for_arguments, passes_input, result_count = saving
         skip = incoming[-1] if passes_input else None
         incoming = incoming[: len(self._signature.results)]
         arrived = [gradient for gradient in incoming if gradient is not None]
+        gradients: Flat = (None,) * len(request.dtypes)
         if not arrived:
-            return skip, *(None,) * (len(request.dtypes) - 1), *no_gradients
+            return for_arguments((skip, *gradients[1:], None, None))
         autograd.refuse_second_derivative(self._operation)
         unused = autograd.unused_gradients(ctx, arrived[0], request.shapes[0][-1])
         if unused or len(arrived) < result_count:
             request = self._narrowed(request, {edges[i] for i in unused}, incoming)
-        gradients: Flat = (None,) * len(request.dtypes)
         if any(request.dtypes):
-            tensors = incoming + (skip,) * self.has_skip + ctx.saved_tensors
+            tensors = incoming + (skip,) * self.has_skip + spread((*ctx.saved_tensors, None))
             gradients = self._find_gradients(request, replays, tensors)
-        if addend is None:
-            return gradients + no_gradients
-        return *gradients[:addend], incoming[0], *gradients[addend + 1 :], *no_gradients
+        return for_arguments((*gradients, incoming[0], None))
 
     def _find_gradients(self, request: Request, replays: Any, tensors: Flat) -> Flat:
         gradients: Flat

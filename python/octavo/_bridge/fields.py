@@ -58,16 +58,26 @@ class Fields:
             else:
                 self.slots.append(Slot(field, _schema_type(annotation)))
                 places.append(start)
-        self._is_flat = len(places) == len(self.slots)
+        self._tuples = [i for i, place in enumerate(places) if type(place) is slice]
         make, pick = partial(tuple.__new__, kind), itemgetter(*places)
         self.nest: Callable[[Sequence[Any]], Any] = (
-            make if self._is_flat else lambda flat: make(pick(flat))
+            (lambda flat: make(pick(flat))) if self._tuples else make
         )
 
     def flatten(self, nested: Flat) -> Flat:
-        if self._is_flat:
-            return nested
-        flat: list[Any] = []
-        for value in nested:
-            flat += value if isinstance(value, tuple) else (value,)
-        return tuple(flat)
+        flat: Flat = ()
+        fields, start = tuple(nested), 0
+        for i in self._tuples:
+            flat += fields[start:i] + fields[i]
+            start = i + 1
+        return flat + fields[start:]
+
+
+def picker(places: Sequence[int]) -> Callable[[Flat], Flat]:
+    """Takes the items at these places out of a tuple."""
+    return itemgetter(*places) if len(places) > 1 else lambda flat: tuple([flat[i] for i in places])
+
+
+def spreader(places: Sequence[int], count: int) -> Callable[[Flat], Flat]:
+    """Undoes `picker` for a tuple of `count` items. It takes one more, for the other places."""
+    return picker([places.index(i) if i in places else -1 for i in range(count)])

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from octavo._bridge.fields import Flat
-from octavo._core import substitute
+from octavo._core import replay
 
 CoreCall = partial[None]
 LayerCall = Callable[[Flat], tuple[Flat, CoreCall]]
@@ -58,12 +58,5 @@ def record(prepare: LayerCall, tensors: Flat) -> tuple[Flat, Callable[[Flat], Fl
         pattern = _pattern(call.args, places if len(places) == len(present) else {})
     except _TemporaryError:
         return out, partial(execute, prepare)
-    function, allocators, first = call.func, list(map(_allocator, out)), present[0][1]
-
-    def replay(tensors: Flat) -> Flat:
-        like = tensors[first]
-        out = tuple([allocate and allocate(like) for allocate in allocators])
-        function(*substitute(pattern, tensors + out))
-        return out
-
-    return out, replay
+    allocators = tuple(map(_allocator, out))
+    return out, partial(replay, call.func, pattern, allocators, present[0][1])

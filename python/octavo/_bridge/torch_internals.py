@@ -12,11 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo import _core
+
 # Operators to compare with. One that a release lacks is None, which matches no call.
 TO_COPY: Any = getattr(torch.ops.aten, "_to_copy", None)
 PIN_MEMORY = getattr(torch.ops.aten, "_pin_memory", None)
 UNSAFE_VIEW: Any = getattr(torch.ops.aten, "_unsafe_view", None)
 CAN_SHALLOW_COPY = getattr(torch.ops.aten, "_has_compatible_shallow_copy_type", None)
+
+_SIGNS_OF_HOOKS = (
+    "forward",
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
 
 
 def is_plain_eager() -> bool:
@@ -68,6 +78,11 @@ def is_graph_retained() -> bool:
 def saved_tensors_hooks() -> Any:
     """The innermost pair, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def wants_all_gradients() -> bool:
+    """Whether the running backward pass was given no `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
 
 
 def is_leaf_node(node: Any) -> bool:
@@ -193,9 +208,9 @@ def mark_compute_intensive(operators: Collection[Any]) -> bool:
 
 
 def become(tensor: Tensor, value: Tensor) -> None:
-    """Gives a wrapper the memory and the history of `value`, which is of no use afterwards."""
+    """Gives a wrapper the memory and the history of `value`, which becomes the wrapper."""
     torch._C._swap_tensor_impl(tensor, value)
-    tensor.__class__ = Tensor
+    tensor.__class__, value.__class__ = Tensor, type(tensor)
 
 
 def allow_writes(view: Tensor) -> None:
@@ -207,6 +222,12 @@ def allow_writes(view: Tensor) -> None:
 def innermost_function_mode() -> object:
     count = torch._C._len_torch_function_stack()
     return torch._C._get_function_stack_at(count - 1) if count else None
+
+
+def function_mode_controls() -> tuple[Any, Any, Any]:
+    """What gives the count of modes, the one at an index, and `without_function_modes`."""
+    core = torch._C
+    return core._len_torch_function_stack, core._get_function_stack_at, core.DisableTorchFunction
 
 
 def without_function_modes() -> Any:
@@ -289,20 +310,54 @@ def outer_saved_tensors_hooks(hooks: Any) -> Iterator[None]:
             torch._C._autograd._push_saved_tensors_default_hooks(*top)
 
 
+@functools.lru_cache(256)
+def _saves_its_result(node_type: Any) -> bool:
+    return any(hasattr(node_type, f"_raw_saved_{name}") for name in ("output", "result"))
+
+
 def is_saved_by_its_producer(x: Tensor) -> bool:
     """As attention's output is. `x` may be a view of all of it."""
     base = x if x._base is None else x._base
-    kind = type(base.grad_fn)
-    return base.numel() == x.numel() and any(
-        hasattr(kind, f"_raw_saved_{name}") for name in ("output", "result")
-    )
+    node_type: Any = type(base.grad_fn)
+    return _saves_its_result(node_type) and base.numel() == x.numel()
 
 
-def save_copy_instead(node: Any, x: Tensor) -> None:
-    """Lets `x` be changed in place, though a custom function's `node` has saved it."""
-    for raw, saved in zip(node._raw_saved_tensors, node.saved_tensors, strict=True):
-        if saved is not None and shares_memory(saved, x):
-            raw.register_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
+def save_copy_instead(nodes: Collection[Any], x: Tensor, on_use: Callable[[], None]) -> None:
+    """Lets `x` be changed in place, though these nodes of custom functions have saved it."""
+    saved = (zip(each._raw_saved_tensors, each.saved_tensors, strict=True) for each in nodes)
+    places = [raw for pairs in saved for raw, tensor in pairs if tensor is x]
+    copy = x.detach().clone() if places else None
+
+    def unpack(_: object) -> Any:
+        on_use()
+        return copy
+
+    for raw in places:
+        raw.register_hooks(lambda _: None, unpack)
+
+
+def write_detector(x: Tensor) -> Callable[[], bool]:
+    """Tells later whether `x` was changed in place, and doesn't keep its memory until then."""
+    witness, version = x.detach(), x._version
+    witness.data = x.new_empty(0)
+    return lambda: witness._version != version
+
+
+def gradient_hooks(tensor: Tensor) -> Collection[Any]:
+    return (tensor._backward_hooks or {}).values()
+
+
+@functools.cache
+def watch_backward_passes(watcher: Callable[[tuple[Any, ...]], None]) -> None:
+    """Has `watcher` see the `inputs` of each call of `grad` and `backward`."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def watched(*arguments: Any, **options: Any) -> Any:
+        watcher(arguments[4])
+        return run(*arguments, **options)
+
+    autograd._engine_run_backward = watched
 
 
 @functools.cache
@@ -388,6 +443,12 @@ def hooks_of(module: torch.nn.Module) -> Collection[Any]:
     return [None] * bool(is_global) + [
         hook for each in forward + backward for hook in each.values()
     ]
+
+
+def may_have_hooked_parts(module: torch.nn.Module) -> bool:
+    """A quick look for hooks, or a forward of its own, on any module below it."""
+    is_global = torch.nn.modules.module._has_any_global_hook()
+    return bool(is_global) or _core.any_part_has(module, "_modules", _SIGNS_OF_HOOKS)
 
 
 def children_of(module: torch.nn.Module) -> Any:

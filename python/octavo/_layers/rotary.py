@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,36 +13,16 @@ from octavo._bridge.block import Block
 from octavo._bridge.checks import FLOAT_DTYPES, check_dtype, check_tensor
 from octavo._bridge.fields import Flat
 from octavo._bridge.replay import CoreCall
+from octavo._layers.fused.operands import NO_NORM, Norm
 
 _OPERATION = "rotate_heads"
 
 
-class HeadNorm(NamedTuple):
-    """n * (weight_offset + weight) + bias, where n is x over its root mean square."""
-
-    weight: Tensor | None
-    """[head size], or [heads, head size] or as many in a vector. So is the bias."""
-    epsilon: float
-    weight_offset: float = 0.0
-    bias: Tensor | None = None
-    is_centered: bool = False
-    """Whether the mean is subtracted first, as in LayerNorm."""
-
-
-class _Rotated(NamedTuple):
+class _Outputs(NamedTuple):
     ys: tuple[Tensor, Tensor | None]
 
 
-class _RotaryInputs(NamedTuple):
-    xs: tuple[Tensor, Tensor | None]
-    cos: Tensor | None
-    sin: Tensor | None
-    pairs: bool
-    half_tables: bool
-    dtype: torch.dtype | None
-
-
-class _NormalizedInputs(NamedTuple):
+class _Inputs(NamedTuple):
     xs: tuple[Tensor, Tensor | None]
     norm_weights: tuple[Tensor | None, Tensor | None]
     biases: tuple[Tensor | None, Tensor | None]
@@ -56,24 +36,42 @@ class _NormalizedInputs(NamedTuple):
     pairs: bool
     half_tables: bool
     dtype: torch.dtype | None
+    head_size: int | None
+    heads_first: bool
 
 
-_Inputs = TypeVar("_Inputs", _RotaryInputs, _NormalizedInputs)
+def _options(given: _Inputs) -> Any:
+    tables = None if given.cos is None else (given.cos, given.sin, given.pairs, given.half_tables)
+    return tables, given.over_all_heads, given.head_size or 0, given.heads_first
 
 
-def _rotation(given: _RotaryInputs | _NormalizedInputs) -> Any:
-    return None if given.cos is None else (given.cos, given.sin, given.pairs, given.half_tables)
-
-
-def _norm(given: _NormalizedInputs, i: int) -> Any:
+def _norm(given: _Inputs, i: int) -> Any:
     if (epsilon := given.epsilons[i]) is None:
         return None
     weight, bias = given.norm_weights[i], given.biases[i]
     return weight, bias, epsilon, given.weight_offsets[i], given.centered[i]
 
 
-class _HeadsBlock(Block[_Inputs, _Rotated]):
-    outputs, results = _Rotated, ("ys",)
+def _empty_result(given: _Inputs, x: Tensor) -> Tensor:
+    shape: Sequence[int] = x.shape
+    if x.ndim == 3 and given.head_size:
+        shape = *shape[:2], shape[2] // given.head_size, given.head_size
+    if not given.heads_first or len(shape) != 4:
+        return x.new_empty(size=shape, dtype=given.dtype)
+    batch, tokens, heads, size = shape
+    strides = tokens * heads * size, size, heads * size, 1
+    return x.new_empty_strided((batch, heads, tokens, size), strides, dtype=given.dtype)
+
+
+class _Rotary(Block[_Inputs, _Outputs]):
+    inputs, outputs, results = _Inputs, _Outputs, ("ys",)
+    reads: ClassVar = dict.fromkeys(
+        ("xs", "norm_weights", "biases"), ("xs", "norm_weights", "biases", "cos", "sin")
+    )
+
+    def kept(self, read: set[str], given: set[str]) -> set[str]:
+        """Without a norm the map is linear, so its backward pass needs only the tables."""
+        return read if "epsilons" in given else read - {"xs"}
 
     def check(self, given: _Inputs) -> None:
         q, k = given.xs
@@ -89,57 +87,18 @@ class _HeadsBlock(Block[_Inputs, _Rotated]):
     def sizes(self, given: _Inputs) -> None:
         """The core reads them from the tensors."""
 
-    def allocate(self, given: _Inputs, sizes: None) -> _Rotated:
+    def allocate(self, given: _Inputs, sizes: None) -> _Outputs:
         q, k = given.xs
-        k_result = None if k is None else k.new_empty(size=k.shape, dtype=given.dtype)
-        return _Rotated((q.new_empty(size=q.shape, dtype=given.dtype), k_result))
+        return _Outputs((_empty_result(given, q), None if k is None else _empty_result(given, k)))
 
-
-class _Rotary(_HeadsBlock[_RotaryInputs]):
-    """Without a norm the map is linear, so its backward pass needs only the tables."""
-
-    inputs = _RotaryInputs
-    reads: ClassVar = {"xs": ("cos", "sin")}
-
-    def forward(self, given: _RotaryInputs, sizes: None, out: _Rotated) -> CoreCall:
-        tensors: Any = [(x, None, out.ys[i]) for i, x in enumerate(given.xs) if x is not None]
-        return partial(_core.rotary_forward, host, tuple(tensors), _rotation(given), False)
-
-    def backward(
-        self,
-        given: _RotaryInputs,
-        sizes: None,
-        out: _Rotated,
-        incoming: Flat,
-        gradients: _RotaryInputs,
-    ) -> CoreCall:
-        tensors = tuple(
-            (None, None, gradient, gradients.xs[i], None, None)
-            for i, gradient in enumerate(incoming)
-            if gradient is not None
-        )
-        return partial(_core.rotary_backward, host, tensors, _rotation(given), False)
-
-
-class _NormalizedRotary(_HeadsBlock[_NormalizedInputs]):
-    inputs = _NormalizedInputs
-    reads: ClassVar = dict.fromkeys(
-        ("xs", "norm_weights", "biases"), ("xs", "norm_weights", "biases", "cos", "sin")
-    )
-
-    def forward(self, given: _NormalizedInputs, sizes: None, out: _Rotated) -> CoreCall:
+    def forward(self, given: _Inputs, sizes: None, out: _Outputs) -> CoreCall:
         tensors: Any = tuple(
             (x, _norm(given, i), out.ys[i]) for i, x in enumerate(given.xs) if x is not None
         )
-        return partial(_core.rotary_forward, host, tensors, _rotation(given), given.over_all_heads)
+        return partial(_core.rotary_forward, host, tensors, _options(given))
 
     def backward(
-        self,
-        given: _NormalizedInputs,
-        sizes: None,
-        out: _Rotated,
-        incoming: Flat,
-        gradients: _NormalizedInputs,
+        self, given: _Inputs, sizes: None, out: _Outputs, incoming: Flat, gradients: _Inputs
     ) -> CoreCall:
         xs, weights, biases = gradients.xs, gradients.norm_weights, gradients.biases
         tensors = tuple(
@@ -147,12 +106,10 @@ class _NormalizedRotary(_HeadsBlock[_NormalizedInputs]):
             for i, gradient in enumerate(incoming)
             if gradient is not None
         )
-        return partial(_core.rotary_backward, host, tensors, _rotation(given), given.over_all_heads)
+        return partial(_core.rotary_backward, host, tensors, _options(given))
 
 
 _ROTARY = _Rotary("rotary", _OPERATION)
-_NORMALIZED_ROTARY = _NormalizedRotary("normalized_rotary", _OPERATION)
-_ABSENT_NORM: Any = (None, None, 0.0, None, False)
 
 
 def can_rotate(head_size: int, rotary_size: int, heads: int, over_all_heads: bool) -> bool:
@@ -163,23 +120,18 @@ def can_rotate(head_size: int, rotary_size: int, heads: int, over_all_heads: boo
     return _core.can_rotate(head_size, rotary_size, heads, over_all_heads)
 
 
-def _fields_of(norm: HeadNorm | None) -> Any:
-    """By name, so that the norm of any other block serves as well."""
-    if norm is None:
-        return _ABSENT_NORM
-    return norm.weight, norm.epsilon, norm.weight_offset, norm.bias, norm.is_centered
-
-
 def rotate_heads(
     xs: Sequence[Tensor],
     cos: Tensor | None,
     sin: Tensor | None,
     *,
-    norms: Sequence[HeadNorm | None] = (None, None),
+    norms: Sequence[Norm | None] = (None, None),
     over_all_heads: bool = False,
     pairs: bool = False,
     half_tables: bool = False,
     dtype: torch.dtype | None = None,
+    head_size: int | None = None,
+    heads_first: bool = False,
 ) -> tuple[Tensor, ...]:
     """Normalizes and rotates q and k in float32. The results are contiguous, and rounded once.
 
@@ -187,11 +139,14 @@ def rotate_heads(
         xs: one or two tensors of [batch, tokens, heads, head size], with any strides.
         cos: [batch or 1, tokens, R], or None for no rotation. Features from R on pass through.
         sin: like `cos`.
-        norms: one for each of `xs`, or None.
+        norms: one for each of `xs`, or None. A weight or a bias is [head size], or
+            [heads, head size] or as many in a vector.
         over_all_heads: whether a norm spans all heads of a token, and not each by itself.
         pairs: whether features 2i and 2i + 1 are partners, and not i and i + R / 2.
         half_tables: whether the tables have R / 2 entries, one for both partners.
         dtype: of the results; by default that of each of `xs`.
+        head_size: lets a tensor be [batch, tokens, heads * head size].
+        heads_first: whether the results come transposed, as [batch, heads, tokens, head size].
     """
     count = len(xs)
     if not 1 <= count <= 2 or len(norms) < count:
@@ -206,12 +161,9 @@ def rotate_heads(
             "detach them, or rotate in plain PyTorch"
         )
     q_and_k = xs[0], xs[1] if count == 2 else None
-    q_norm, k_norm = norms[0], norms[1] if count == 2 else None
-    if q_norm is None and k_norm is None:
-        ys = _ROTARY(_RotaryInputs(q_and_k, cos, sin, pairs, half_tables, dtype))
-    else:
-        fields = zip(_fields_of(q_norm), _fields_of(k_norm), strict=True)
-        weights, epsilons, offsets, biases, centered = fields
-        options = epsilons, offsets, centered, over_all_heads, pairs, half_tables, dtype
-        ys = _NORMALIZED_ROTARY(_NormalizedInputs(q_and_k, weights, biases, cos, sin, *options))
+    k_norm = norms[1] if count == 2 else None
+    fields = zip(norms[0] or NO_NORM, k_norm or NO_NORM)  # noqa: B905 - a keyword slows it
+    weights, epsilons, offsets, biases, centered = fields
+    options = epsilons, offsets, centered, over_all_heads, pairs, half_tables, dtype
+    ys = _ROTARY(_Inputs(q_and_k, weights, biases, cos, sin, *options, head_size, heads_first))
     return tuple(ys[:count])

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from octavo._bridge import torch_internals
-from octavo._bridge.checks import is_foreign, is_wrapper
+from octavo._bridge.checks import PLAIN_TYPES, is_foreign
+from octavo._layers.weight import FrozenWeight
 
 KNOWN_FORWARDS: dict[type, object] = {}
 """The forward of each class of FP8 linear layer. A subclass is not known."""
@@ -42,8 +43,10 @@ _WATCHED_GOING_FORWARD: WeakKeyDictionary[torch.nn.Module, WeakSet[Any]] = WeakK
 
 def watched_parts(scope: torch.nn.Module) -> list[torch.nn.Module]:
     """With all that they hold. As in `runs_fused`, a recomputation gets the first call's too."""
-    found = _watched_parts(scope)
-    if torch.compiler.is_compiling() or not (found or _WATCHED_GOING_FORWARD):
+    if torch.compiler.is_compiling():
+        return _watched_parts(scope)
+    found = _watched_parts(scope) if torch_internals.may_have_hooked_parts(scope) else []
+    if not (found or _WATCHED_GOING_FORWARD):
         return found
     if torch_internals.is_in_backward():
         return [*found, *_WATCHED_GOING_FORWARD.get(scope, ())]
@@ -67,31 +70,31 @@ def is_frozen(layer: torch.nn.Module) -> bool:
 Parameters = tuple[list[Any], list[Tensor | None], str]
 
 
-def _frozen_parameters(layers: Sequence[Any]) -> Parameters | None:
-    """Frozen layers can share the cast of an input unless it has a static scale."""
-    if not all(is_frozen(layer) for layer in layers):
+def input_rule(weight: object, bias: Tensor | None) -> object:
+    """Layers share a cast of their input only if this is the same. None if no block takes them."""
+    if bias is not None and type(bias) not in PLAIN_TYPES:
         return None
-    weights = [layer._weight() for layer in layers]
-    first = weights[0]
-    for weight in weights:
-        is_alike = weight.recipe == first.recipe and weight.amax_limit == first.amax_limit
-        if not is_alike or weight.input_scale is not None or is_wrapper(type(weight.codes)):
-            return None
-    return weights, [layer.bias for layer in layers], first.recipe
+    if type(weight) in PLAIN_TYPES:
+        return "float"
+    if isinstance(weight, FrozenWeight):
+        # A static scale belongs to one layer's cast of its input.
+        is_taken = weight.input_scale is None and not is_foreign(type(weight.codes))
+        return ("frozen", weight.amax_limit) if is_taken else None
+    return "float" if isinstance(weight, Tensor) and not is_foreign(type(weight)) else None
 
 
 def parameters_of(layers: Sequence[Any]) -> Parameters | None:
     """The weights, biases and one recipe of FP8 layers that can all be skipped. Otherwise None."""
-    recipe = getattr(layers[0], "recipe", None)
-    for layer in layers:
-        if not can_skip(layer) or getattr(layer, "recipe", None) != recipe:
-            return None
-    if recipe is None:
-        return _frozen_parameters(layers)
-    weights = [layer.weight for layer in layers]
-    if any(is_foreign(type(weight)) for weight in weights):
+    if not all(map(can_skip, layers)):
         return None
-    return weights, [layer.bias for layer in layers], recipe
+    weights = [layer._weight() if is_frozen(layer) else layer.weight for layer in layers]
+    biases = [layer.bias for layer in layers]
+    kinds = [
+        (weight.recipe if is_frozen(layer) else layer.recipe, input_rule(weight, bias))
+        for layer, weight, bias in zip(layers, weights, biases, strict=True)
+    ]
+    recipe, rule = kinds[0]
+    return (weights, biases, recipe) if rule and all(each == kinds[0] for each in kinds) else None
 
 
 _RAN_UNFUSED: WeakSet[torch.nn.Module] = WeakSet()

@@ -9,7 +9,8 @@ import torch
 
 import octavo
 from checks import assert_registered_well, assert_same_bits, pattern
-from octavo._layers.rotary import HeadNorm, can_rotate, rotate_heads
+from octavo._layers.fused import Norm
+from octavo._layers.rotary import can_rotate, rotate_heads
 from octavo._tools.bench.saved_memory import saved_bytes
 from passes import OperatorLog
 from rotary import (
@@ -318,7 +319,7 @@ def test_errors(changes, error, message):
 def test_a_norm_over_too_many_heads_is_refused():
     with pytest.raises(ValueError, match=pattern("rotate_heads: the norm spans 65 heads…most 64")):
         rotate_heads(
-            [ones(1, 1, 65, 128)], None, None, norms=[HeadNorm(None, 1e-5)], over_all_heads=True
+            [ones(1, 1, 65, 128)], None, None, norms=[Norm(None, 1e-5)], over_all_heads=True
         )
 
 

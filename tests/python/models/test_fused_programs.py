@@ -178,6 +178,131 @@ def test_a_hook_that_comes_too_late_is_refused():
         octavo.convert(Program(body), force=True)(torch.randn(3, WIDTH))
 
 
+def kept_after_its_reader(self, x):
+    self.hidden = self.norm(x)
+    return self.a(self.hidden).sin() + self.hidden.cos()
+
+
+@each(
+    "ask",
+    [
+        lambda y, h: torch.autograd.grad(y, h),
+        lambda y, h: y.backward(inputs=[h]),
+        lambda y, h: (h.retain_grad(), y.backward()),
+        lambda y, h: (h.register_hook(torch.neg), y.backward()),
+    ],
+)
+def test_a_gradient_that_would_be_partial_is_refused(ask):
+    model = octavo.convert(Program(kept_after_its_reader), force=True)
+    y = model(torch.randn(3, WIDTH)).sum()
+    with pytest.raises(RuntimeError, match="in Program, a fused block has already run past"):
+        ask(y, model.hidden)
+
+
+def test_the_other_gradients_of_that_program_are_whole():
+    def run(model, x):
+        return torch.autograd.grad(model(x).sum(), [x, model.norm.weight])
+
+    assert_right(Program(kept_after_its_reader), run=run)
+
+
+def test_a_program_may_take_a_gradient_inside_a_block():
+    def body(self, x):
+        h = self.norm(x)
+        y = self.a(h) + h
+        return torch.autograd.grad(y, h, x.detach())
+
+    assert_right(Program(body), run=lambda model, x: model(x))
+
+
+class WideNorm(nn.Module):
+    """It saves a float32 copy of a 16-bit input, which may then be changed."""
+
+    def forward(self, x):
+        wide = x.float()
+        return (wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).type_as(x)
+
+
+@each(
+    "body",
+    [
+        normalized,
+        lambda self, x: x + self.b(functional.gelu(normalized(self, x))),
+        lambda self, x: normalized(self, x).sin() + self.b(self.norm(x)).sin(),
+    ],
+)
+def test_a_caller_may_add_to_its_input_in_place(body):
+    def run(model, x):
+        for _ in range(3):
+            y = x.clone()
+            y += model(y)
+            y += model(y)
+            y.backward(x.detach())
+        return y.detach(), x.grad, model.a.weight.grad
+
+    model = Program(body, WideNorm()).bfloat16()
+    assert_right(model, torch.randn(2, TOKENS, WIDTH).bfloat16(), run)
+
+
+def test_an_input_that_nobody_changes_is_saved_as_it_is():
+    model = octavo.convert(Program(normalized), force=True)
+    x = torch.randn(3, WIDTH, requires_grad=True)
+    model(x).sum().backward()
+    y = model(x)
+    assert any(each is x for each in y.grad_fn.saved_tensors)
+
+
+def test_a_value_is_freed_once_nothing_reads_it():
+    def body(self, x):
+        references = []
+        for _ in range(8):
+            x = self.a(self.norm(x))
+            references.append(weakref.ref(x))
+            x = x.sin()
+            references.append(weakref.ref(x))
+        return x, sum(each() is not None for each in references)
+
+    with torch.no_grad():
+        _, alive = octavo.convert(Program(body), force=True)(torch.randn(3, WIDTH))
+    # The last layer's input, at most, beside the result.
+    assert alive <= 2
+
+
+def test_a_tensor_that_a_program_has_marked_comes_back_as_no_other():
+    references = []
+
+    def body(self, x):
+        tagged, noted = self.a(x), self.b(x)
+        assert not hasattr(tagged, "seen")
+        assert all(each() is None for each in references)
+        tagged.seen = True
+        references.append(weakref.ref(noted))
+        return tagged * noted
+
+    model = octavo.convert(Program(body), force=True)
+    for _ in range(3):
+        model(torch.randn(3, WIDTH))
+
+
+def test_an_index_is_not_taken_for_an_equal_constant():
+    for index in (1, True):
+        assert_right(Program(lambda self, x, index=index: self.a(x)[index]))
+
+
+def test_a_mode_inside_a_block_sees_its_operations():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            return result + result if function is torch.Tensor.mul else result
+
+    def body(self, x):
+        y = self.a(x)
+        with Doubling():
+            return y * 3
+
+    assert_right(Program(body))
+
+
 def test_a_hook_that_refers_to_its_model_lets_it_be_freed():
     model = octavo.convert(Program(normalized), force=True)
     model.c.register_forward_hook(lambda *_, model=model: None)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from checks import assert_within, rounding_error
-from octavo._layers.rotary import HeadNorm, rotate_heads
+from octavo._layers.fused import Norm
+from octavo._layers.rotary import rotate_heads
 
 BF16 = torch.bfloat16
 # Of float32 arithmetic, beside the largest value of a result: a few dozen roundings.
@@ -81,7 +82,7 @@ def moved(tensors, *place):
 def fused(form, tensors, dtype=None):
     names = "qk"[: len(form.heads)]
     norms = [
-        HeadNorm(
+        Norm(
             tensors.get(f"{name} weight"),
             form.epsilon,
             form.weight_offset,

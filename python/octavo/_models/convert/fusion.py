@@ -10,7 +10,7 @@ import torch
 from octavo._models.convert import classes, structure
 from octavo.nn._fusion import norms
 from octavo.nn._fusion import scope as scopes
-from octavo.nn._fusion.execution import COPIES_INPUTS
+from octavo.nn._fusion.norm_inputs import COPIES_INPUTS
 from octavo.nn._fusion_guards import is_frozen
 
 FUSED = "_octavo_fused"

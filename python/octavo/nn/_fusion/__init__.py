@@ -10,6 +10,7 @@ walks again. So a recorded operation costs the host one lookup.
 
     scope.py        what fused modules call, in eager mode and under torch.compile
     tape.py         the TorchFunctionMode of a scope: what is recorded, and what forces a value
+    steps.py        what an event means, the first time; _core.Recorder finds it again later
     deferred.py     the tensors that stand in for values
     traces.py       the tree of what tapes have recorded and computed, of the nodes in nodes.py
     recording.py    the shape, dtype and expression that an operation gives
@@ -17,6 +18,8 @@ walks again. So a recorded operation costs the host one lookup.
     patterns.py     which probes are a gate, a residual sum or a rotary embedding
     planning.py     from nodes to calls of fused blocks, with rotations.py
     execution.py    those calls, on the tensors of one tape
+    norm_inputs.py  the inputs that blocks save for norms, and writes to them
+    skipped.py      the values that blocks have run past, whose gradients would be partial
     norms.py        which modules are norms, as activations.py tells activations
     compiled.py     the same blocks under torch.compile, which needs nothing deferred
 """

@@ -15,7 +15,6 @@ from octavo._bridge import torch_internals
 from octavo._bridge.autograd import output_dtype
 from octavo._layers import fused
 from octavo._layers.fused import Norm
-from octavo._layers.weight import FrozenWeight
 from octavo.nn import _fusion_guards as guards
 from octavo.nn._fusion import norms
 from octavo.nn._fusion.operations import is_write_by_name, writes_by_option
@@ -142,7 +141,8 @@ class _Notes(TorchFunctionMode):
         else:
             return None
         if any(
-            each.recipe != down.recipe or input_rule(each.weight) != input_rule(down.weight)
+            each.recipe != down.recipe
+            or guards.input_rule(each.weight, None) != guards.input_rule(down.weight, None)
             for each in layers
         ):
             return None
@@ -183,11 +183,6 @@ class _Notes(TorchFunctionMode):
         )
         self.ready += [(other, own.x, y) for other, y in zip(layers[1:], ys[1:], strict=True)]
         return ys[0]
-
-
-def input_rule(weight: Any) -> object:
-    """Layers share a cast of their input only if this is the same."""
-    return weight.amax_limit if isinstance(weight, FrozenWeight) else "float"
 
 
 def current() -> _Notes | None:

@@ -4,9 +4,18 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from octavo._bridge import torch_internals
+from octavo._core import recorded_method
 from octavo.nn._fusion.nodes import Node
+
+
+def _recorded(name: str) -> Any:
+    """An operator is recorded as its method, which raises where the operator would decline."""
+    method = name if name == "__getitem__" else name.strip("_")
+    return recorded_method(getattr(Tensor, method), getattr(Tensor, name))
 
 
 class Deferred(Tensor):
@@ -22,6 +31,19 @@ class Deferred(Tensor):
     is_cuda: Any = property(lambda self: self.device.type == "cuda")
     is_cpu: Any = property(lambda self: self.device.type == "cpu")
     is_meta: Any = property(lambda self: self.device.type == "meta")
+
+    __add__, __sub__, __mul__, __neg__, __getitem__ = map(
+        _recorded, ("__add__", "__sub__", "__mul__", "__neg__", "__getitem__")
+    )
+    view, reshape, transpose, chunk, to = map(
+        _recorded, ("view", "reshape", "transpose", "chunk", "to")
+    )
+
+    @classmethod
+    def like(cls, node: Node, device: torch.device) -> Any:
+        return torch_internals.make_wrapper_subclass(
+            cls, node.shape, dtype=node.dtype, device=device
+        )
 
     def size(self, dim: Any = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

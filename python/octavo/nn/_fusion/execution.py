@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,20 +10,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo._bridge import torch_internals
+from octavo._core import Recorder
 from octavo._layers import fused
 from octavo._layers.fused import Residual
 from octavo._layers.rotary import rotate_heads
+from octavo.nn._fusion import skipped
 from octavo.nn._fusion.nodes import Call, Node
+from octavo.nn._fusion.norm_inputs import NormInputs
 from octavo.nn._fusion.patterns import Gate
 from octavo.nn._fusion.recording import Operation
 
-COPIES_INPUTS = "_octavo_copies_inputs"
-"""An attribute of a scope that is known to change a norm's input in place."""
+ADJUSTED = frozenset((functional.scaled_dot_product_attention, Tensor.view))
+"""The functions that `Execution.plainly` does more for than call them."""
+
+
+class Action(NamedTuple):
+    method: Callable[..., Sequence[Any]]
+    """Of `Execution`. It gives the values of the results."""
+    arguments: tuple[Any, ...]
+    results: list[int]
+    held: list[tuple[int, bool]]
+    """The results that the program holds, and whether a block has run past them."""
+    released: list[int]
+    """The values that nothing can read afterwards."""
 
 
 class Plan(NamedTuple):
-    actions: list[tuple[Callable[..., None], tuple[Any, ...]]]
-    """Methods of `Execution`, with their arguments."""
+    actions: list[Action]
     fusions: list[tuple[Node, list[str]]]
     """Layers, and what they are fused with."""
 
@@ -45,7 +57,6 @@ class Layers(NamedTuple):
     norm: Node | None
     gate: Gate | None
     sum: Sum | None
-    results: list[Node]
 
 
 class Heads(NamedTuple):
@@ -56,7 +67,7 @@ class Heads(NamedTuple):
     """What is normalized, or else rotated."""
     norm: Node | None
     is_transposed: bool
-    """Whether the source has its heads before its tokens."""
+    """Whether the source has its heads before its tokens. With three axes, it has them joined."""
 
 
 class Rotary(NamedTuple):
@@ -108,31 +119,43 @@ class Execution:
         # All three by the index of a node.
         self.values: dict[int, Any] = {}
         self.parameters: dict[int, Any] = {}
-        self.handles: dict[int, weakref.ref[Any]] = {}
-        # What a rotation has read, and doesn't save.
+        self.deferred: dict[int, Any] = {}
+        self._norm_inputs = NormInputs(scope, has_saving_hooks)
+        # What the last rotation has read, and doesn't save.
         self._unsaved: list[Tensor] = []
-        # By the id of a norm's input: that, the autograd node that saves it, and it as passed on.
-        self._normalized: dict[int, tuple[Tensor, Any, Tensor | None]] = {}
+
+    def clear(self) -> None:
+        self._norm_inputs.close()
+        for table in (self.values, self.parameters, self.deferred, self._unsaved):
+            table.clear()
 
     def run(self, plan: Plan) -> None:
-        for action, arguments in plan.actions:
-            action(self, *arguments)
+        values = self.values
+        for method, arguments, results, held, released in plan.actions:
+            # A keyword would keep `zip` from its quick path.
+            values.update(zip(results, method(self, *arguments)))  # noqa: B905
+            for index, is_skipped in held:
+                self._hand_over(index, is_skipped)
+            for index in released:
+                values.pop(index, None)
         if _OBSERVER.notify is not None:
             for node, fusions in plan.fusions:
-                layer, weight, _ = self.parameters[node.index]
+                layer, (weight, _) = self.parameters[node.index]
                 _OBSERVER.notify(layer or id(weight), fusions)
 
-    def _settle(self, node: Node, value: Any) -> None:
-        """Nothing else may hold `value`: the deferred tensor takes its place."""
-        handle = self.handles.get(node.index)
-        if handle is not None and (tensor := handle()) is not None:
-            # A dispatch mode may have kept what an operator gave.
-            is_shared = torch_internals.has_dispatch_mode()
-            torch_internals.become(tensor, value.view_as(value) if is_shared else value)
-            # Any other attributes are the program's.
-            del tensor.node, tensor.tape
-            value = tensor
-        self.values[node.index] = value
+    def _hand_over(self, index: int, is_skipped: bool) -> None:
+        """The deferred tensor takes the place of the value, which nothing else may hold."""
+        tensor, value = self.deferred.pop(index), self.values[index]
+        # A dispatch mode may have kept what an operator gave.
+        if torch_internals.has_dispatch_mode():
+            value = value.view_as(value)
+        torch_internals.become(tensor, value)
+        Recorder.keep_as_spare(tensor.node, value)
+        # Any other attributes are the program's.
+        del tensor.node, tensor.tape
+        self.values[index] = tensor
+        if is_skipped:
+            skipped.note(tensor, self._scope)
 
     def plainly(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
         """A call of the program's own, on tensors that fused blocks may have made."""
@@ -154,42 +177,26 @@ class Execution:
 
     def _apart_from_joined(self, v: Tensor) -> Tensor:
         """As a view, v would keep q and k in memory as they were before their rotation."""
-        is_joined = type(v) is Tensor and any(
-            torch_internals.shares_memory(v, x) for x in self._unsaved
-        )
+        unsaved, self._unsaved = self._unsaved, []
+        is_joined = type(v) is Tensor and any(torch_internals.shares_memory(v, x) for x in unsaved)
         return v.clone() if is_joined and v.requires_grad else v
 
     def before_write(self, tensor: Tensor) -> None:
-        """A plain norm may have saved a float32 copy of its input, so a program may change that."""
-        for key, (x, grad_fn, _) in list(self._normalized.items()):
-            if torch_internals.shares_memory(x, tensor):
-                del self._normalized[key]
-                # Under a checkpoint nothing is saved yet, and the second run will save a copy.
-                vars(self._scope)[COPIES_INPUTS] = True
-                if not self._has_saving_hooks:
-                    torch_internals.save_copy_instead(grad_fn, x)
+        """Once its readers are computed. It then needs a new node, since its shape may change."""
+        self._norm_inputs.before_write(tensor)
+        for index in [index for index, value in self.values.items() if value is tensor]:
+            del self.values[index]
 
-    # The input of a norm, which its block saves, and passes on to a later residual sum.
-
-    def _should_pass(self, x: Tensor) -> bool:
-        return x.requires_grad and id(x) not in self._normalized
-
-    def _own(self, x: Tensor) -> Tensor:
-        copies = COPIES_INPUTS in vars(self._scope) and torch.is_grad_enabled()
-        return x.clone() if copies else x
-
-    def _note_saved(self, x: Tensor, results: Sequence[Tensor], passes: bool) -> None:
-        if (grad_fn := results[0].grad_fn) is not None:
-            self._normalized.setdefault(id(x), (x, grad_fn, results[-1] if passes else None))
+    def _norm(self, node: Any) -> Any:
+        return node.form.of(self.parameters[node.index][1])
 
     def _residual(self, terms: Sum) -> Residual:
-        x = self.values[terms.residual.index]
-        passed = self._normalized.get(id(x), (None, None, None))[2]
-        return Residual(x if passed is None else passed, terms.multiplier)
+        x = self._norm_inputs.as_passed(self.values[terms.residual.index])
+        return Residual(x, terms.multiplier)
 
     # Actions.
 
-    def call(self, node: Call) -> None:
+    def call(self, node: Call) -> Sequence[Any]:
         x = self.values[node.operands[0].index]
         if len(node.operands) == 1 and node.arguments and node.arguments[0] is node.operands[0]:
             result = self.plainly(node.function, (x, *node.arguments[1:]), node.options)
@@ -198,86 +205,86 @@ class Execution:
             result = call.on(lambda each: self.values[each.index])
         # A hook on saved tensors may have kept the result.
         is_shared = result is x or (self._has_saving_hooks and isinstance(result, Tensor))
-        self._settle(node, result.view_as(result) if is_shared else result)
+        return (result.view_as(result) if is_shared else result,)
 
-    def split(self, whole: Node, parts: list[Node]) -> None:
-        pieces = self.values[whole.index].split([part.shape[-1] for part in parts], -1)
-        for part, piece in zip(parts, pieces, strict=True):
+    def split(self, whole: Node, parts: list[Node]) -> Sequence[Tensor]:
+        widths = [part.shape[-1] for part in parts]
+        pieces: Sequence[Tensor] = self.values[whole.index].split_with_sizes(widths, -1)
+        for piece in pieces:
             if piece.grad_fn is not None:
                 torch_internals.allow_writes(piece)
-            self._settle(part, piece)
+        return pieces
 
-    def add(self, branch: Node, terms: Sum) -> None:
-        self._settle(terms.result, self._residual(terms).x + self.values[branch.index])
+    def add(self, branch: Node, terms: Sum) -> Sequence[Tensor]:
+        return (self._residual(terms).x + self.values[branch.index],)
 
-    def linear(self, node: Node) -> None:
-        _, weight, bias = self.parameters[node.index]
-        self._settle(node, functional.linear(self.values[node.source.index], weight, bias))
+    def linear(self, node: Node) -> Sequence[Tensor]:
+        _, (weight, bias) = self.parameters[node.index]
+        return (functional.linear(self.values[node.source.index], weight, bias),)
 
-    def activate(self, node: Node, sources: list[Node], gate: Gate) -> None:
+    def activate(self, sources: list[Node], gate: Gate) -> Sequence[Tensor]:
         first, *up = (self.values[each.index] for each in sources)
-        y = fused.activate(first, up[0] if up else None, gate.activation, form=gate.form)
-        self._settle(node, y)
+        return (fused.activate(first, up[0] if up else None, gate.activation, form=gate.form),)
 
-    def normalize(self, node: Node, terms: Sum | None) -> None:
-        x, norm = self.values[node.source.index], self.parameters[node.index]
-        residual = terms and self._residual(terms)
-        passes = terms is None and self._should_pass(x)
+    def normalize(self, node: Node, terms: Sum | None) -> Sequence[Tensor]:
+        x, norm = self.values[node.source.index], self._norm(node)
+        inputs, residual = self._norm_inputs, terms and self._residual(terms)
+        passes = terms is None and inputs.should_pass(x)
         results = fused.normalize(
-            self._own(x), norm, dtype=node.dtype, residual=residual, passes_input=passes
+            inputs.own(x), norm, dtype=node.dtype, residual=residual, passes_input=passes
         )
-        self._note_saved(x, results, passes)
-        self._settle(terms.result if terms else node, results[0])
+        inputs.note(x, results, passes)
+        return results
 
-    def layers(self, block: Layers) -> None:
-        layers, x_node, norm_node, gate, terms, targets = block
-        _, weights, biases = zip(*[self.parameters[each.index] for each in layers], strict=True)
+    def layers(self, block: Layers) -> Sequence[Tensor]:
+        layers, x_node, norm_node, gate, terms = block
+        weights, biases = zip(*[self.parameters[each.index][1] for each in layers])  # noqa: B905
         x = read = self.values[x_node.index]
-        if not (x.requires_grad or gate or norm_node) and _have_own_graphs(weights):
-            for layer in layers:
-                self.layers(Layers([layer], x_node, None, None, None, [layer]))
-            return
-        residual, norm, passes = terms and self._residual(terms), None, False
+        if not (gate or norm_node or x.requires_grad) and _have_own_graphs(weights):
+            return [self.layers(Layers([each], x_node, None, None, None))[0] for each in layers]
+        inputs, norm, residual, passes = self._norm_inputs, None, None, False
         if norm_node is not None:
-            norm, read = self.parameters[norm_node.index], self._own(x)
+            norm, read = self._norm(norm_node), inputs.own(x)
             if gate and terms and self.values[terms.residual.index] is x:
                 residual = Residual(read, terms.multiplier)
             else:
-                passes = self._should_pass(x)
+                passes = inputs.should_pass(x)
+        residual = residual or (terms and self._residual(terms))
         options = {"recipe": layers[0].recipe, "dtype": layers[0].dtype, "passes_input": passes}
         if gate:
             options["activation"], options["form"] = gate.activation, gate.form
         else:
             options["input_is_kept"] = not norm and torch_internals.is_saved_by_its_producer(x)
         run: Any = fused.mlp if gate else fused.project
-        results = run(read, weights, biases, norm=norm, residual=residual, **options)
+        results: Sequence[Tensor] = run(
+            read, weights, biases, norm=norm, residual=residual, **options
+        )
         if norm is not None:
-            self._note_saved(x, results, passes)
-        for target, result in zip(targets, results, strict=False):
-            self._settle(target, result)
+            inputs.note(x, results, passes)
+        return results
 
     def _tables(self, rotary: Rotary) -> list[Tensor]:
-        """Cosines and sines, of [batch or 1, tokens, features]."""
+        """Cosines and sines, whose last two axes are the tokens and the features."""
         tables = [self.values[each.index] for each in rotary.tables]
         tokens, found = rotary.sizes[1], []
         for table in tables if len(tables) == 2 else (tables[0].real, tables[0].imag):
+            if rotary.heads_first and table.shape[-2:-1] == (tokens,):
+                found.append(table)
+                continue
             padded = table[(None,) * (4 - table.ndim)] if table.ndim < 4 else table
             rows = padded.select(1 if rotary.heads_first else 2, 0)
             found.append(rows if rows.shape[1] == tokens else rows.expand(-1, tokens, -1))
         return found
 
-    def rotate(self, both: list[Heads], rotary: Rotary) -> None:
-        xs: list[Tensor] = []
-        norms: list[Any] = []
+    def rotate(self, both: list[Heads], rotary: Rotary) -> Sequence[Tensor]:
+        xs, norms, self._unsaved = [], [], []
         for _, source, norm, is_transposed in both:
             x = self.values[source.index]
-            if rotary.over_all_heads:
-                x = x.unflatten(-1, (-1, rotary.sizes[2]))
             xs.append(x.transpose(1, 2) if is_transposed else x)
-            norms.append(norm and self.parameters[norm.index])
+            norms.append(norm and self._norm(norm))
             if norm is None:
                 self._unsaved.append(x)
-        results = rotate_heads(
+        return rotate_heads(
             xs,
             *self._tables(rotary),
             norms=norms,
@@ -285,13 +292,14 @@ class Execution:
             pairs=rotary.pairs,
             half_tables=rotary.half_tables,
             dtype=rotary.dtype,
+            head_size=rotary.sizes[2],
+            heads_first=rotary.heads_first,
         )
-        for each, y in zip(both, results, strict=True):
-            self._settle(each.result, y.transpose(1, 2) if rotary.heads_first else y)
 
-    def normalize_heads(self, node: Node) -> None:
-        x, norm = self.values[node.source.index], self.parameters[node.index]
+    def normalize_heads(self, node: Node) -> Sequence[Tensor]:
+        x, norm = self.values[node.source.index], self._norm(node)
         is_transposed = x.stride(1) < x.stride(2)
         xs = [x.transpose(1, 2) if is_transposed else x]
-        (y,) = rotate_heads(xs, None, None, norms=[norm], dtype=node.dtype)
-        self._settle(node, y.transpose(1, 2) if is_transposed else y)
+        return rotate_heads(
+            xs, None, None, norms=[norm], dtype=node.dtype, heads_first=is_transposed
+        )

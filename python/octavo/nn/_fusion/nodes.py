@@ -12,6 +12,7 @@ from octavo.nn._fusion.expressions import Expression
 
 class Node:
     expression: Expression | None = None
+    is_given = False
     #: Whether it ends so long a chain of open nodes that it is computed at once.
     is_deep = False
     #: Known only of an ordinary tensor.
@@ -25,6 +26,8 @@ class Node:
         self.operands, self.shape, self.dtype = operands, shape, dtype
         #: The node that each leaf of its expression stands for.
         self.leaves: dict[Expression, Node] = {}
+        #: Deferred tensors of its shape that no program holds any more, for the next tape.
+        self.spares: list[Any] = []
 
     @property
     def source(self) -> Any:
@@ -48,6 +51,8 @@ class Node:
 class Given(Node):
     """An ordinary tensor."""
 
+    is_given = True
+
 
 class Call(Node):
     """A call of one of PyTorch's functions, with nodes among its arguments."""
@@ -58,11 +63,14 @@ class Call(Node):
 
 
 class Normalization(Node):
-    """Its tape keeps its `Norm`."""
+    """Its tape keeps its parameters."""
+
+    form: Any
+    """Makes a `Norm` of those."""
 
 
 class Product(Node):
-    """A linear layer. Its tape keeps the module, the weight and the bias."""
+    """A linear layer. Its tape keeps the module, and its weight and bias."""
 
     recipe: str | None
     """None for one that stays in PyTorch."""

@@ -4,13 +4,14 @@ import copy
 import inspect
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from octavo import _core
 from octavo._bridge import torch_internals
 from octavo._bridge.checks import PLAIN_TYPES
 from octavo._layers.fused import Norm
@@ -37,22 +38,31 @@ _NARROW_TOLERANCE, _MIN_NARROW_ROW = 0.03, 2.0**-8
 
 
 class Form(NamedTuple):
-    """A `Norm` with the names of its parameters."""
+    """A `Norm` with the places of its parameters among all that its module has."""
 
-    weight: str | None
+    weight: int | None
     epsilon: float
     weight_offset: float
-    bias: str | None
+    bias: int | None
     is_centered: bool
 
-    def of(self, module: torch.nn.Module) -> Norm:
-        weight, bias = (name and getattr(module, name) for name in (self.weight, self.bias))
-        return Norm(weight, self.epsilon, self.weight_offset, bias, self.is_centered)  # type: ignore[arg-type]
+    def of(self, parameters: Sequence[Any]) -> Norm:
+        weight, epsilon, weight_offset, bias, is_centered = self
+        return Norm(
+            None if weight is None else parameters[weight],
+            epsilon,
+            weight_offset,
+            None if bias is None else parameters[bias],
+            is_centered,
+        )
 
 
-def _settings(module: torch.nn.Module) -> tuple[Any, ...]:
-    """All that its forward could branch on, so that a change of any has it probed again."""
-    return tuple([each for each in vars(module).items() if each[0] not in _MODULE_STATE])
+def _settings(module: torch.nn.Module) -> Any:
+    """All that its forward could branch on, so that a change of any has it probed again.
+
+    None unless they are all plain values.
+    """
+    return _core.settings_of(module, _MODULE_STATE, _SETTINGS)
 
 
 def _with_parameters(module: torch.nn.Module, values: dict[str, Tensor]) -> torch.nn.Module:
@@ -69,7 +79,7 @@ def _is_self_contained(module: torch.nn.Module, forward: Any) -> bool:
     ):
         return False
     outside = inspect.getclosurevars(function)
-    return all(type(value) in _SETTINGS for _, value in _settings(module)) and all(
+    return _settings(module) is not None and all(
         isinstance(value, _CODE)
         for value in (*outside.globals.values(), *outside.nonlocals.values())
     )
@@ -139,7 +149,8 @@ def _probe(module: torch.nn.Module, forward: Any, width: int, rank: int) -> Form
         )
         if 0 < epsilon < 1 and torch.allclose(found, wanted, _TOLERANCE, _TOLERANCE):
             row = x[:1] * max(epsilon**0.5, _MIN_NARROW_ROW)
-            form = Form(weight, epsilon, offset, bias, is_centered)
+            places: Any = {name: i for i, name in enumerate(torch_internals.own_parameters(module))}
+            form = Form(places.get(weight), epsilon, offset, places.get(bias), is_centered)
             return form if is_alike_in_16_bits(row, neutral) else None
     return None
 
@@ -156,52 +167,47 @@ def _are_plain(parameters: Any) -> bool:
     return all(each is None or type(each) in PLAIN_TYPES for each in parameters)
 
 
-def _described(parameters: Any) -> tuple[Any, ...]:
-    return tuple([p if p is None else (type(p), p.shape, p.dtype) for p in parameters])
-
-
-def _key(module: torch.nn.Module, forward: Any) -> tuple[Any, ...] | None:
-    settings, parameters = _settings(module), torch_internals.own_parameters(module)
-    if not _SETTINGS.issuperset([type(value) for _, value in settings]):
+def settings_key(module: torch.nn.Module, forward: Any) -> tuple[Any, ...] | None:
+    """With its parameters' types, shapes and dtypes, all that its form depends on."""
+    if (settings := _core.settings_of(module, _MODULE_STATE, _SETTINGS)) is None:
         return None
     # A subclass may inherit the forward, and override what that calls.
-    return type(module), forward, settings, *parameters, _described(parameters.values())
+    return type(module), forward, settings, *torch_internals.own_parameters(module)
 
 
 def form_of(module: torch.nn.Module, forward: Any, width: int, rank: int = 3) -> Form | None:
     """`forward` is that of the module's own class."""
-    key = _key(module, forward)
+    key, own = settings_key(module, forward), torch_internals.own_parameters(module).values()
+    described = tuple([p if p is None else (type(p), p.shape, p.dtype) for p in own])
     try:
         hash(key)
     # A tuple among its settings may hold anything.
     except TypeError:
         return None
     form: Form | None = key and interned(
-        (key, width, rank), lambda: _form(module, forward, width, rank)
+        (key, described, width, rank), lambda: _form(module, forward, width, rank)
     )  # type: ignore[assignment]
     return form
 
 
 def describe(module: torch.nn.Module, forward: Any, width: int) -> tuple[Any, ...]:
-    """For a compiler, which can't probe: the form, and the forward and settings that give it."""
+    """For a compiler, which can't probe: the form, and all that it follows from."""
     twin = copy.copy(module)
     twin.training = not module.training
     form = form_of(module, forward, width)
     if form is None or form != form_of(twin, forward, width):
         return ()
     settings = tuple(each for each in _settings(module) if each[0] != "training")
-    return tuple(form), forward, settings
+    return tuple(form), forward, settings, tuple(torch_internals.own_parameters(module))
 
 
 def described(module: torch.nn.Module, forward: Any, description: tuple[Any, ...]) -> Norm | None:
     if not description or description[1] is not forward:
         return None
     is_unchanged = all(getattr(module, name, None) == value for name, value in description[2])
-    return (
-        Form(*description[0]).of(module)
-        if is_unchanged and _are_plain(module.parameters())
-        else None
-    )
+    own = torch_internals.own_parameters(module)
+    fits = is_unchanged and tuple(own) == description[3] and _are_plain(own.values())
+    return Form(*description[0]).of([*own.values()]) if fits else None
 
 
 def as_called(function: Any, arguments: Any, options: dict[str, Any]) -> Norm | None:
@@ -228,39 +234,29 @@ class ModuleCall(NamedTuple):
     module: torch.nn.Module
     forward: Any
 
-    def key(self) -> object:
-        """All that the other methods depend on. None if that can't be told."""
-        return _key(self.module, self.forward)
-
-    def examine(self, empty: Tensor) -> tuple[Any, torch.dtype | None]:
-        """Its form, and the dtype of its result, which autocast on the real device has a say in."""
-        if not _are_plain(self.module.parameters()):
-            return None, None
+    def examine(self, empty: Tensor) -> tuple[Any, Sequence[Any], torch.dtype | None]:
+        """Its form, its parameters, and its result's dtype, in which autocast has a say."""
+        parameters = [*torch_internals.own_parameters(self.module).values()]
+        if not _are_plain(parameters):
+            return None, parameters, None
         form = form_of(self.module, self.forward, empty.shape[-1], empty.ndim)
-        return form, form and _dtype_of(lambda: self.forward(self.module, empty))
-
-    def norm(self, form: Form) -> Norm:
-        return form.of(self.module)
+        return form, parameters, form and _dtype_of(lambda: self.forward(self.module, empty))
 
 
-class FunctionCall:
+class FunctionCall(NamedTuple):
     """As `ModuleCall`, of PyTorch's `layer_norm` or `rms_norm`."""
 
-    def __init__(self, function: Any, arguments: Any, options: dict[str, Any]) -> None:
-        self._call: Callable[[Tensor], Tensor] = lambda x: function(x, *arguments[1:], **options)
-        self._norm: Any = as_called(function, arguments, options)
+    function: Any
+    others: tuple[Any, ...]
+    options: dict[str, Any]
+    norm: Norm
 
-    def key(self) -> object:
-        if self._norm is None:
-            return None
-        return _described((self._norm.weight, self._norm.bias)), self._norm.is_centered
-
-    def examine(self, empty: Tensor) -> tuple[Any, torch.dtype | None]:
-        is_plain = _are_plain((self._norm.weight, self._norm.bias))
-        return None, _dtype_of(lambda: self._call(empty)) if is_plain else None
-
-    def norm(self, _: object) -> Any:
-        return self._norm
+    def examine(self, empty: Tensor) -> tuple[Any, Sequence[Any], torch.dtype | None]:
+        weight, epsilon, weight_offset, bias, is_centered = self.norm
+        dtype = None
+        if _are_plain((weight, bias)):
+            dtype = _dtype_of(lambda: self.function(empty, *self.others, **self.options))
+        return Form(0, epsilon, weight_offset, 1, is_centered), (weight, bias), dtype
 
 
 Candidate = ModuleCall | FunctionCall

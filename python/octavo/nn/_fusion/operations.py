@@ -18,7 +18,6 @@ class Kind(enum.IntEnum):
     RESHAPE = enum.auto()
     SELECTION = enum.auto()
     """Other views of one tensor."""
-    DROPOUT = enum.auto()
     LINEAR = enum.auto()
     NORM = enum.auto()
     WRITE = enum.auto()
@@ -27,6 +26,7 @@ class Kind(enum.IntEnum):
     """PyTorch doesn't announce the tensors among its data."""
     GRADIENT = enum.auto()
     """It asks for its argument's gradient."""
+    BACKWARD = enum.auto()
     OTHER = enum.auto()
 
 
@@ -49,11 +49,11 @@ _KINDS = {
         Kind.CAST: [*_spellings("to type_as"), Tensor.float, Tensor.half, Tensor.bfloat16],
         Kind.RESHAPE: _spellings("view reshape flatten unflatten unsqueeze squeeze contiguous"),
         Kind.SELECTION: _spellings("__getitem__ narrow chunk split unbind transpose permute"),
-        Kind.DROPOUT: [functional.dropout],
         Kind.LINEAR: [functional.linear],
         Kind.NORM: [functional.layer_norm, functional.rms_norm],
         Kind.CONSTRUCTOR: _spellings("tensor as_tensor asarray new_tensor"),
         Kind.GRADIENT: [Tensor.register_hook, Tensor.retain_grad],
+        Kind.BACKWARD: [torch.autograd.grad, Tensor.backward],
     }.items()
     for function in functions
 }

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from octavo._layers import fused
 from octavo.nn._fusion import patterns, rotations
-from octavo.nn._fusion.execution import Execution, Layers, Plan, Sum
-from octavo.nn._fusion.nodes import Call, Node, Normalization, Product, within
+from octavo.nn._fusion.execution import Action, Execution, Layers, Plan, Sum
+from octavo.nn._fusion.nodes import Call, Node, Normalization, Product, reached, within
 from octavo.nn._fusion.traces import Step, Trace
 
 
@@ -32,13 +33,15 @@ class Planner:
     def __init__(self, trace: Trace, held: Collection[Node]) -> None:
         """`held` are the nodes that the program can still ask for."""
         self._nodes, self._computed = trace.nodes, set(trace.computed)
+        self._kept, self._skipped = set(trace.kept), set(trace.skipped)
         self._trace, self.held = trace, held
         self._plan = Plan([], [])
 
     def step(self, wanted: Sequence[Node]) -> Step:
         for node in wanted:
             self.compute(node)
-        return Step(self._trace.computing(self._computed), self._plan)
+        computed, kept, skipped = map(frozenset, (self._computed, self._kept, self._skipped))
+        return Step(replace(self._trace, computed=computed, kept=kept, skipped=skipped), self._plan)
 
     def is_open(self, node: Any, kind: type = Node) -> bool:
         return isinstance(node, kind) and node not in self._computed
@@ -47,9 +50,16 @@ class Planner:
         """Whether nothing between the node and its leaves is computed, and so open to changes."""
         return all(self.is_open(each) for each in within(node) if not each.is_leaf)
 
-    def emit(self, results: Sequence[Node], action: Callable[..., None], *arguments: Any) -> None:
-        self._plan.actions.append((action, arguments))
+    def emit(self, results: Sequence[Node], method: Callable[..., Any], *arguments: Any) -> None:
         self._computed.update(results)
+        within_block = reached((x for each in results for x in each.operands), self.is_open)
+        self._skipped.update(filter(self.is_open, within_block))
+        self._kept.update(results)
+        unread = self._kept.difference(*(each.operands for each in self._needed()))
+        self._kept -= unread
+        held = [(each.index, each in self._skipped) for each in results if each in self.held]
+        indices, released = ([each.index for each in nodes] for nodes in (results, unread))
+        self._plan.actions.append(Action(method, arguments, indices, held, released))
 
     def note(self, layers: Sequence[Node], *fusions: Any) -> None:
         self._plan.fusions.extend((layer, [each for each in fusions if each]) for layer in layers)
@@ -126,7 +136,7 @@ class Planner:
         layers = [*first, node] if gate or residual else self._siblings(node)
         x, norm = self._input_of(layers[0].source)
         results = [residual.result] if residual else [node] if gate else layers
-        self.emit(results, Execution.layers, Layers(layers, x, norm, gate, residual, results))
+        self.emit(results, Execution.layers, Layers(layers, x, norm, gate, residual))
         fusion = gate.activation if gate else len(layers) > 1 and "shared input"
         self.note(layers, norm and "norm", fusion, residual and "residual")
 
@@ -172,7 +182,7 @@ class Planner:
         is_one_pass = gate.form == "plain" and node.source is sources[0] and len(node.operands) == 1
         if is_one_pass or any(source.dtype != node.dtype for source in sources):
             return False
-        self.emit([node], Execution.activate, node, [*map(self.compute, sources)], gate)
+        self.emit([node], Execution.activate, [*map(self.compute, sources)], gate)
         self.note([each for each in sources if type(each) is Product], gate.activation)
         return True
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from octavo._bridge import torch_internals
+from octavo._core import Snapshot
 
 
 class Regime(NamedTuple):
@@ -15,8 +16,8 @@ class Regime(NamedTuple):
 
     is_grad_enabled: bool
     is_inference: bool
-    autocast: Any
-    """Its dtype, or False."""
+    is_autocast: bool
+    autocast: torch.dtype | None
     saved_tensors_hooks: Any
     stream: int | None
     compiler: Any
@@ -25,13 +26,13 @@ class Regime(NamedTuple):
 
     @contextlib.contextmanager
     def restored(self, device: torch.device) -> Iterator[None]:
-        now = Regime(*reader(device)())
+        now = Regime(*snapshot(device).values)
         with contextlib.ExitStack() as stack:
             if now.is_inference != self.is_inference:
                 stack.enter_context(torch.inference_mode(self.is_inference))
             stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
             if now.autocast != self.autocast:
-                autocast = torch.autocast(device.type, self.autocast or None, bool(self.autocast))
+                autocast = torch.autocast(device.type, self.autocast, self.is_autocast)
                 stack.enter_context(autocast)
             stack.enter_context(torch_internals.outer_saved_tensors_hooks(self.saved_tensors_hooks))
             if now.stream != self.stream and self.stream is not None:
@@ -43,22 +44,26 @@ class Regime(NamedTuple):
 
 
 @functools.cache
-def reader(device: torch.device) -> Callable[[], tuple[Any, ...]]:
-    """Gives the fields of the current `Regime`. It runs at every operation, so it calls only C."""
-    kind, index = "cpu" if device.type == "meta" else device.type, device.index
-    is_cuda, is_grad_enabled, is_inference = (
-        kind == "cuda",
-        torch.is_grad_enabled,
-        torch.is_inference_mode_enabled,
-    )
-    is_autocast, autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+def _getters(device: torch.device) -> tuple[str, tuple[tuple[Any, ...], ...]]:
+    """Autocast's name for the device, and the getters of a `Regime` with autocast off and on."""
+    kind = "cpu" if device.type == "meta" else device.type
     hooks, stream, compiler, is_transformed = torch_internals.regime_getters()
-    return lambda: (
-        is_grad_enabled(),
-        is_inference(),
-        is_autocast(kind) and autocast_dtype(kind),
-        hooks(False),
-        stream(index) if is_cuda else None,
-        compiler(),
-        is_transformed(),
+    return kind, tuple(
+        (
+            (torch.is_grad_enabled, ()),
+            (torch.is_inference_mode_enabled, ()),
+            (torch.is_autocast_enabled, (kind,)),
+            autocast,
+            (hooks, (False,)),
+            (stream, (device.index,)) if kind == "cuda" else None,
+            (compiler, ()),
+            (is_transformed, ()),
+        )
+        for autocast in (None, (torch.get_autocast_dtype, (kind,)))
     )
+
+
+def snapshot(device: torch.device) -> Snapshot:
+    """Of the fields of the current `Regime`. Every operation compares them, so it calls only C."""
+    kind, getters = _getters(device)
+    return Snapshot(getters[torch.is_autocast_enabled(kind)])

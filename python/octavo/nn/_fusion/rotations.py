@@ -19,17 +19,27 @@ def _swaps_tokens_and_heads(planner: Any, node: Any) -> bool:
     return is_transpose and {axis % 4 for axis in node.arguments[1:]} == {1, 2}
 
 
+def _before_swap(planner: Any, node: Any, is_transposed: bool) -> tuple[Any, bool]:
+    is_swapped = _swaps_tokens_and_heads(planner, node)
+    return node.source if is_swapped else node, is_transposed != is_swapped
+
+
 def _heads(planner: Any, result: Node, source: Any, heads_first: bool) -> tuple[Heads, bool]:
-    """With any norm before the rotation, and whether that is over all heads."""
-    is_swapped = _swaps_tokens_and_heads(planner, source)
-    node, is_transposed = source.source if is_swapped else source, heads_first != is_swapped
-    if planner.is_open(node, Normalization):
-        return Heads(result, node.source, node, is_transposed), False
+    """With any norm before the rotation, and whether that is over all heads.
+
+    The block reads past the views that split and transpose the heads, each an autograd node.
+    """
+    node, is_transposed = _before_swap(planner, source, heads_first)
+    norm = node if planner.is_open(node, Normalization) else None
+    if norm is not None:
+        node, is_transposed = _before_swap(planner, norm.source, is_transposed)
     is_split = planner.is_open(node, Call) and node.function in _RESHAPES and not is_transposed
-    whole: Any = node.source if is_split else None
-    if planner.is_open(whole, Normalization) and whole.shape[:-1] == node.shape[:2]:
+    if not is_split or node.source.shape[:-1] != node.shape[:2]:
+        return Heads(result, node, norm, is_transposed), False
+    whole = node.source
+    if norm is None and planner.is_open(whole, Normalization):
         return Heads(result, whole.source, whole, False), True
-    return Heads(result, node, None, is_transposed), False
+    return Heads(result, whole, norm, False), False
 
 
 def _match(planner: Any, node: Node) -> tuple[Heads, Rotary] | None:

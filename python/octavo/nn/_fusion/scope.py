@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo._bridge.checks import PLAIN_TYPES, is_foreign
-from octavo._layers.weight import FrozenWeight, Weight
+from octavo._bridge import torch_internals
+from octavo._layers.weight import Weight
 from octavo.nn import _fusion_guards as guards
-from octavo.nn._fusion import compiled, norms, tape
+from octavo.nn._fusion import compiled, norms, steps, tape
 from octavo.nn._fusion.deferred import force
 
 Forward = Callable[..., Any]
@@ -33,16 +33,15 @@ def run_scope(
     x = next((each for each in (*arguments, *options.values()) if isinstance(each, Tensor)), None)
     if x is None or x.is_nested or not tape.Tape.is_available():
         return forward(scope, *arguments, **options)
-    recorder = tape.Tape(scope, x.device, guards.watched_parts(scope))
-    return recorder.run(forward, scope, *arguments, **options)
+    return tape.Tape(scope, x.device, guards.watched_parts(scope)).run(forward, arguments, options)
 
 
 def is_recorded(module: torch.nn.Module) -> bool:
     """Whether a scope sees the layers that `module` calls."""
     if torch.compiler.is_compiling():
         return False
-    recorder = tape.current()
-    return recorder is not None and module not in recorder.watched and recorder.is_current_regime()
+    current = tape.current()
+    return current is not None and module not in current.watched and current.is_current_regime()
 
 
 def run_norm(
@@ -50,24 +49,19 @@ def run_norm(
 ) -> Any:
     if torch.compiler.is_compiling():
         return compiled.norm(forward, module, description, x)
-    recorder = tape.current()
-    if recorder is not None and module not in recorder.watched:
-        y = recorder.normalize(x, norms.ModuleCall(module, forward))
+    current = tape.current()
+    if (
+        current
+        and module not in current.watched
+        and (settings := norms.settings_key(module, forward))
+    ):
+        call = norms.ModuleCall(module, forward)
+        parameters = (*torch_internals.own_parameters(module).values(),)
+        y = current.recorder.apply(steps.normalization, call, x, settings, parameters)
         if y is not None:
             return y
     force(x)
     return forward(module, x)
-
-
-def _can_fuse(weight: Weight, bias: Tensor | None) -> bool:
-    if bias is not None and type(bias) not in PLAIN_TYPES:
-        return False
-    if type(weight) in PLAIN_TYPES:
-        return True
-    if isinstance(weight, FrozenWeight):
-        # A static scale belongs to one layer's cast of its input.
-        return weight.input_scale is None and not is_foreign(type(weight.codes))
-    return isinstance(weight, Tensor) and not is_foreign(type(weight))
 
 
 def fused_linear(
@@ -76,16 +70,13 @@ def fused_linear(
     """An FP8 layer's output, if it is called in a scope that can take it."""
     if torch.compiler.is_compiling():
         notes = compiled.current()
-        return (
-            notes.linear(layer, x, weight, bias, recipe)
-            if notes is not None and _can_fuse(weight, bias)
-            else None
-        )
-    recorder = tape.current()
-    if recorder is None:
+        rule = None if notes is None else guards.input_rule(weight, bias)
+        return notes.linear(layer, x, weight, bias, recipe) if notes is not None and rule else None
+    current = tape.current()
+    if current is None:
         return None
-    if layer not in recorder.watched and _can_fuse(weight, bias):
-        y = recorder.linear(layer, x, weight, bias, recipe, compiled.input_rule(weight))
+    if layer not in current.watched and (rule := guards.input_rule(weight, bias)):
+        y = current.recorder.apply(steps.linear, layer, x, (recipe, rule), (weight, bias))
         if y is not None:
             return y
     force(x)

@@ -1,0 +1,69 @@
+"""The inputs of a scope's norms, which their blocks save and pass on to later residual sums.
+
+A plain norm may save a float32 copy of its input, so a program may change the input in place. The
+blocks of a scope that has seen this happen get a copy too.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo._bridge import torch_internals
+
+COPIES_INPUTS = "_octavo_copies_inputs"
+"""An attribute of a scope, once it is known whether the program changes a norm's input."""
+
+
+def _verdict_on(x: Tensor, scope: torch.nn.Module) -> Callable[[], None]:
+    """To be called in the backward pass, when any write has been made."""
+    is_written, reference = torch_internals.write_detector(x), weakref.ref(scope)
+
+    def note() -> None:
+        if (module := reference()) is not None:
+            vars(module)[COPIES_INPUTS] = vars(module).get(COPIES_INPUTS) or is_written()
+
+    return note
+
+
+class NormInputs:
+    def __init__(self, scope: torch.nn.Module, has_saving_hooks: bool) -> None:
+        self._scope, self._has_saving_hooks = scope, has_saving_hooks
+        # By the id of an input: that, it as passed on, and the autograd nodes that save it.
+        self._saved: dict[int, tuple[Tensor, Tensor, list[Any]]] = {}
+
+    def should_pass(self, x: Tensor) -> bool:
+        return x.requires_grad and id(x) not in self._saved
+
+    def own(self, x: Tensor) -> Tensor:
+        copies = vars(self._scope).get(COPIES_INPUTS) and torch.is_grad_enabled()
+        return x.clone() if copies else x
+
+    def note(self, x: Tensor, results: Sequence[Tensor], passes: bool) -> None:
+        if (node := results[0].grad_fn) is not None:
+            self._saved.setdefault(id(x), (x, results[-1] if passes else x, []))[2].append(node)
+
+    def as_passed(self, x: Tensor) -> Tensor:
+        return self._saved[id(x)][1] if id(x) in self._saved else x
+
+    def before_write(self, tensor: Tensor) -> None:
+        for key, (x, _, nodes) in list(self._saved.items()):
+            if torch_internals.shares_memory(x, tensor):
+                del self._saved[key]
+                # Under a checkpoint nothing is saved yet, and the second run will save a copy.
+                vars(self._scope)[COPIES_INPUTS] = True
+                if not self._has_saving_hooks:
+                    torch_internals.save_copy_instead(nodes, x, lambda: None)
+
+    def close(self) -> None:
+        """No mode sees a later write, so copies are saved until a backward pass has told."""
+        if not (COPIES_INPUTS in vars(self._scope) or self._has_saving_hooks):
+            for x, _, nodes in self._saved.values():
+                # A backward pass inside the scope may have freed what a node saved.
+                with torch_internals.without_modes(), contextlib.suppress(RuntimeError):
+                    if type(x) is Tensor:
+                        torch_internals.save_copy_instead(nodes, x, _verdict_on(x, self._scope))
+        self._saved.clear()
