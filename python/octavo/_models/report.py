@@ -68,11 +68,13 @@ def _float_output(layer: Any, arguments: Any, options: Any) -> Tensor | None:
     return y if layer.bias is None else y + layer.bias
 
 
-def _why_unfused(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+def _why_unfused(
+    model: torch.nn.Module, scopes: list[torch.nn.Module]
+) -> dict[torch.nn.Module, str]:
     """For each part of a scope, by the innermost one that has an obstacle."""
     names = {module: name for name, module in model.named_modules()}
     reasons: dict[torch.nn.Module, str] = {}
-    for scope in structure.scopes(model):
+    for scope in scopes:
         is_fused = getattr(scope, fusion.FUSED, None) is not None
         watched = next(filter(is_watched, [*scope.modules()][1:]), None)
         if watched is not None:
@@ -88,7 +90,7 @@ def _why_unfused(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
 def report(model: torch.nn.Module, example: examples.Example) -> Report:
     """Runs `model` forward on `example`, and tells what each layer did.
 
-    It changes no parameter, buffer, gradient or random state. The result prints as a table.
+    It changes no parameter, buffer, gradient, random state or argument. It prints as a table.
     """
     check_model("report", model)
     layers = [layer for _, layer, _ in selection.layers(model)]
@@ -97,21 +99,20 @@ def report(model: torch.nn.Module, example: examples.Example) -> Report:
         examples.run("report", model, example)
 
     # A second pass, because these hooks keep the layers from fusing.
-    tokens: dict[torch.nn.Module, int] = {}
     powers: dict[torch.nn.Module, list[float]] = defaultdict(lambda: [0.0, 0.0])
 
     def measure(layer: torch.nn.Module, arguments: Any, options: Any, y: Tensor) -> None:
-        tokens[layer] = max(tokens.get(layer, 1), examples.rows_of(arguments, options))
         has_values = type(y) is Tensor and not y.is_meta and _is_fp8(layer)
         if has_values and (exact := _float_output(layer, arguments, options)) is not None:
             for i, part in enumerate((exact.float(), exact.float() - y)):
                 powers[layer][i] += part.square().sum().item()
 
-    examples.run("report", model, example, layers, measure)
-    unfused = _why_unfused(model)
+    tokens = examples.count_tokens("report", model, example, measure)
+    blocks = structure.of(model)
+    unfused = _why_unfused(model, blocks.scopes)
     recipe = next((each.recipe for each in layers if classes.is_fp8(each)), "rowwise")
     rows = []
-    for name, layer, gains, reason, _ in decide(model, str(recipe), tokens_of=tokens):
+    for name, layer, gains, reason, _ in decide(model, str(recipe), tokens_of=tokens, found=blocks):
         is_fp8 = _is_fp8(layer) and layer in tokens
         found = tuple(fusions[layer] | fusions[id(getattr(layer, "weight", None))])
         if layer not in tokens:

@@ -61,6 +61,20 @@ def test_an_example_leaves_no_trace(device, call, is_meta):
     assert all(each.grad is None for each in model.parameters())
 
 
+@each("call", ["convert", "report"])
+def test_an_example_keeps_its_kv_cache(call):
+    model = converted(decoder())
+    cache = model(token_ids(), use_cache=True).past_key_values
+    keys = cache.layers[0].keys
+    example = {"input_ids": token_ids()[:, :3], "past_key_values": cache, "use_cache": True}
+    if call == "convert":
+        octavo.convert(model, force=True, example=example)
+    else:
+        assert octavo.report(model, example)[0].tokens == 6
+    assert cache.layers[0].keys is keys
+    assert cache.get_seq_length() == token_ids().shape[1]
+
+
 def test_a_model_of_transformers_takes_an_example_on_the_meta_device():
     ids = torch.empty(4, 9, dtype=torch.long, device="meta")
     for model in (decoder(), converted(decoder())):

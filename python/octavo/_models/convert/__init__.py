@@ -5,7 +5,15 @@ from collections import Counter, defaultdict
 from typing import SupportsIndex
 
 from octavo._layers.recipe import check_recipe
-from octavo._models.convert import classes, dispatched, encoder_fast_path, fusion, selection, stacks
+from octavo._models.convert import (
+    classes,
+    dispatched,
+    encoder_fast_path,
+    fusion,
+    selection,
+    stacks,
+    structure,
+)
 from octavo._models.convert.arguments import Model, check_filter, check_model, token_count
 from octavo._models.convert.decisions import Decision, Filter, decide
 from octavo._models.convert.example import Example, tokens_of
@@ -57,8 +65,16 @@ def convert(
     tokens = token_count("convert", tokens)
     # Every decision is made first, so that a filter that raises leaves the model as it was.
     rows = tokens_of("convert", model, example)
+    found = structure.of(model) if fuse else None
     decisions = decide(
-        model, recipe, filter=filter, tokens=tokens, tokens_of=rows, fuse=fuse, force=force
+        model,
+        recipe,
+        filter=filter,
+        tokens=tokens,
+        tokens_of=rows,
+        fuse=fuse,
+        force=force,
+        found=found,
     )
 
     for _, layer, is_chosen, _, plan in decisions:
@@ -66,9 +82,12 @@ def convert(
             classes.make_fp8(layer, plan.recipe)
         if plan.stack is not None and classes.is_fp8(layer) and (is_chosen or not fuse):
             stacks.set_fused(layer, fuse)
-    (fusion.fuse if fuse else fusion.unfuse)(model)
+    if found:
+        fusion.fuse(found)
+    else:
+        fusion.unfuse(model)
     encoder_fast_path.update(model)
-    if fuse and (hidden := next(fusion.patched_by_liger(model), None)) is not None:
+    if found and (hidden := next(fusion.patched_by_liger(model, found), None)) is not None:
         warnings.warn(
             f"octavo.convert can't fuse {hidden}, whose arithmetic is in Liger's kernels. Apply "
             "Liger with rms_norm=False, layer_norm=False, rope=False and swiglu=False or "

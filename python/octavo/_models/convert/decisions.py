@@ -51,10 +51,12 @@ def decide(
     tokens_of: Mapping[torch.nn.Module, int] | None = None,
     fuse: bool = True,
     force: bool = False,
+    found: structure.Structure | None = None,
 ) -> list[Decision]:
     """One decision for each linear layer and stack of experts, in order. Nothing is changed.
 
-    `tokens_of` has the rows of the layers that an example called, and replaces `tokens`.
+    `tokens_of` has the rows of the layers that an example called, and replaces `tokens`. `found` is
+    the model's structure, if the caller has it.
     """
     layers = list(selection.layers(model))
     obstacles = {}
@@ -68,7 +70,7 @@ def decide(
     rows: Mapping[torch.nn.Module, int] = defaultdict(lambda: tokens, tokens_of or {})
     group_of = {
         layer: group
-        for group in (structure.groups(model) if fuse else ())
+        for group in ((found or structure.of(model)).groups if fuse else ())
         if obstacles.keys().isdisjoint(group.layers) and not isinstance(group.owner, nn.SparseMLP)
         if len({rows[layer] for layer in group.layers}) == 1
         for layer in group.layers

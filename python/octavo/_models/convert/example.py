@@ -1,12 +1,14 @@
-"""Calls a model once on a user's example, and leaves no trace of that in it."""
+"""Calls a model once on a user's example, and leaves no trace of that in either."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from octavo._bridge import torch_internals
 from octavo._bridge.checks import wrong_type
@@ -26,6 +28,32 @@ def _call_of(operation: str, example: object) -> tuple[tuple[Any, ...], dict[str
         return (), dict(example)  # type: ignore[call-overload]
     wanted = "a tensor, a tuple of arguments or a dict of keyword arguments"
     raise wrong_type(operation, "example", example, wanted)
+
+
+class _CloningTensors(TorchFunctionMode):
+    """`deepcopy` refuses a tensor with a history, which a KV cache may hold."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        if function is Tensor.__deepcopy__:
+            return arguments[0].detach().clone()
+        return function(*arguments, **(options or {}))
+
+
+def _own_call(model: torch.nn.Module, call: Any) -> Any:
+    """With copies of its arguments, since a pass appends to a KV cache, and may write to others."""
+    shared: dict[int, Any] = {id(each): each for each in (*model.modules(), *model.parameters())}
+
+    def own(argument: object) -> object:
+        try:
+            return copy.deepcopy(argument, shared)
+        # Such as a process group or a lock, each with its own error. They hold no state of a call.
+        except Exception:
+            return argument
+
+    with _CloningTensors():
+        return tuple(map(own, call[0])), {name: own(each) for name, each in call[1].items()}
 
 
 def _copies(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -68,7 +96,7 @@ def run(
     watcher: Watcher = lambda *_: None,
 ) -> None:
     """One forward pass, in which `watcher` is a forward hook of `layers`."""
-    call = _call_of(operation, example)
+    call = _own_call(model, _call_of(operation, example))
     given = [each for each in torch_internals.tree_leaves(call) if isinstance(each, Tensor)]
     tensors = [*given, *model.parameters()]
     is_meta = any(tensor.is_meta for tensor in tensors)
@@ -93,21 +121,22 @@ def run(
             torch.func.functional_call(model, fakes, *call)
 
 
-def rows_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> int:
-    x = next(each for each in (*arguments, *options.values()) if isinstance(each, Tensor))
-    return int(x.numel() // max(1, x.shape[-1]))
+def count_tokens(
+    operation: str, model: torch.nn.Module, example: object, watcher: Watcher = lambda *_: None
+) -> dict[torch.nn.Module, int]:
+    """The rows of each layer's largest call. A layer that is never called isn't there."""
+    tokens: dict[torch.nn.Module, int] = {}
+
+    def count(layer: torch.nn.Module, arguments: Any, options: Any, result: object) -> None:
+        x = next(each for each in (*arguments, *options.values()) if isinstance(each, Tensor))
+        tokens[layer] = max(tokens.get(layer, 1), x.numel() // max(1, x.shape[-1]))
+        watcher(layer, arguments, options, result)
+
+    run(operation, model, example, [layer for _, layer, _ in selection.layers(model)], count)
+    return tokens
 
 
 def tokens_of(
     operation: str, model: torch.nn.Module, example: object
 ) -> dict[torch.nn.Module, int] | None:
-    """The rows of each layer's largest call. A layer that is never called isn't there."""
-    if example is None:
-        return None
-    tokens: dict[torch.nn.Module, int] = {}
-
-    def count(layer: torch.nn.Module, arguments: Any, options: Any, _: object) -> None:
-        tokens[layer] = max(tokens.get(layer, 1), rows_of(arguments, options))
-
-    run(operation, model, example, [layer for _, layer, _ in selection.layers(model)], count)
-    return tokens
+    return None if example is None else count_tokens(operation, model, example)

@@ -28,6 +28,7 @@ from octavo._models.convert import (
     selection,
     stacks,
     stored_heads,
+    structure,
 )
 from octavo._models.convert.arguments import Model, check_filter, check_model
 from octavo._models.convert.decisions import Filter
@@ -200,7 +201,10 @@ def to_quantize(
 
 def connect(model: torch.nn.Module, fuse: bool) -> None:
     """Fits the modules around frozen layers to them. Without `fuse`, it undoes all fusions."""
-    (fusion.fuse if fuse else fusion.unfuse)(model)
+    if fuse:
+        fusion.fuse(structure.of(model))
+    else:
+        fusion.unfuse(model)
     for module in model.modules():
         if isinstance(module, Frozen) and stacks.is_stack(module):
             stacks.set_fused(module, fuse)

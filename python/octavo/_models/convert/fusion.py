@@ -68,13 +68,13 @@ def _names(group: structure.Group) -> tuple[str, ...]:
     return tuple(name_of[layer] for layer in group.readers)
 
 
-def fuse(model: torch.nn.Module) -> None:
+def fuse(found: structure.Structure) -> None:
     """Of the scopes that hold an FP8 layer. Hooks play no part: each call looks for them."""
     shared = defaultdict(list)
-    for group in structure.groups(model):
+    for group in found.groups:
         if len(group.readers) > 1 and all(map(runs_in_fp8, group.readers)):
             shared[group.owner].append(_names(group))
-    for scope in structure.scopes(model):
+    for scope in found.scopes:
         if not any(map(runs_in_fp8, scope.modules())):
             continue
         if not isinstance(scope, classes.SELF_FUSING):
@@ -101,9 +101,9 @@ def _package(function: Any) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
 
 
-def patched_by_liger(model: torch.nn.Module) -> Iterator[str]:
+def patched_by_liger(model: torch.nn.Module, found: structure.Structure) -> Iterator[str]:
     """The parts of scopes whose arithmetic is hidden in Liger's kernels."""
-    parts = {part for scope in structure.scopes(model) for part in scope.modules()}
+    parts = {part for scope in found.scopes for part in scope.modules()}
     for name, module in model.named_modules():
         forward = vars(module).get("forward", classes.original_class(module).forward)
         rotary = getattr(forward, "__globals__", {}).get("apply_rotary_pos_emb")

@@ -36,6 +36,14 @@ class Group(NamedTuple):
         return self.readers if self.down is None else [*self.readers, self.down]
 
 
+class Structure(NamedTuple):
+    """Converting a model doesn't change it."""
+
+    scopes: list[torch.nn.Module]
+    groups: list[Group]
+    """For the cost model, and for a compiler, which must know a layer's siblings at its call."""
+
+
 def _is_linear(module: torch.nn.Module) -> bool:
     return classes.plain_base(module) is not None
 
@@ -134,10 +142,9 @@ def _mlp(layers: list[Any], shared: list[list[Any]]) -> tuple[list[Any], Any] | 
     return (first, others[0]) if fits and features == classes.features(first[0])[0] else None
 
 
-def groups(model: torch.nn.Module) -> Iterator[Group]:
-    """For the cost model, and for a compiler, which must know a layer's siblings at its call."""
+def _groups(all_scopes: list[torch.nn.Module]) -> Iterator[Group]:
     seen = set()
-    for scope in scopes(model):
+    for scope in all_scopes:
         if scope in seen:
             continue
         parts = list(scope.modules())
@@ -151,3 +158,8 @@ def groups(model: torch.nn.Module) -> Iterator[Group]:
                 yield Group(owner, *mlp, has_norm)
             else:
                 yield from (Group(owner, readers, None, has_norm) for readers in shared)
+
+
+def of(model: torch.nn.Module) -> Structure:
+    found = scopes(model)
+    return Structure(found, list(_groups(found)))
