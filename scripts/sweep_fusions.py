@@ -1,14 +1,15 @@
 """Converts a tiny model of each causal type, and compares both passes with the plain model's.
 
 A model is "whole" if every FP8 layer in it is fused with something, and each of its blocks leaves
-PyTorch at most three elementwise operators going forward.
+PyTorch at most three elementwise operators going forward. Given labels, its loss is "fused"
+if that runs as `linear_cross_entropy` and the logits are never computed.
 """
 
 import copy
 import importlib
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ MAX_ELEMENTWISE = 3
 _MAX_LOSS_DB = 5.0
 _ENOUGH_DB = 25.0
 _SEEDS = 3
+# Logits in bf16 move a loss by less than this share, and two e4m3 operands leave at least 18 dB.
+_LOSS_ERROR = 2.0**-7
+_HEAD_DB = 18.0
 _REDUCTIONS = ("mean", "native_layer_norm", "_fused_rms_norm", "cat", "_to_copy")
 
 
@@ -108,13 +112,71 @@ def _check_seed(model_type: str, seed: int) -> Result:
     return {"fusion": f"{'whole' if is_whole else 'partly'}: {left} elementwise operators"}
 
 
+class _HeadProducts(TorchDispatchMode):
+    """Counts the fused losses, and PyTorch's products with a head's weight."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.fused = self.plain = 0
+        self._memory = weight.untyped_storage()
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator.overloadpacket.__name__
+        self.fused += name == "linear_cross_entropy_forward"
+        self.plain += name in ("mm", "addmm") and args[-1].untyped_storage() is self._memory
+        return operator(*args, **(kwargs or {}))
+
+
+def _loss_step(model: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    torch.manual_seed(0)
+    outputs = model(**inputs)
+    outputs.loss.backward()
+    return outputs, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def _check_loss(model_type: str) -> str:
+    """Only the head is converted, so the logits must have the plain model's bits."""
+    try:
+        plain, given = tiny_model(model_type)
+        inputs: Any = given
+        plain.config.use_cache = False
+        model = copy.deepcopy(plain)
+        head = model.get_output_embeddings()
+        inputs["labels"] = inputs.get("decoder_input_ids", inputs["input_ids"])
+        counter = _HeadProducts(head.weight)
+        exact, exact_gradients = _loss_step(plain, inputs)
+    # Not every model has a head, or takes its input for labels.
+    except Exception as error:
+        return f"absent: {described(error)}"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        octavo.convert(model, force=True, filter=lambda layer, _: layer is head)
+    with counter:
+        outputs, gradients = _loss_step(model, inputs)
+    if not (outputs.loss - exact.loss).abs() <= _LOSS_ERROR * exact.loss.abs():
+        return f"wrong: the loss is {outputs.loss:.4f}, and {exact.loss:.4f} in the plain model"
+    if gradients.keys() != exact_gradients.keys():
+        return f"wrong: the gradients of {sorted(gradients.keys() ^ exact_gradients.keys())[:3]}"
+    found, truth = (
+        torch.cat([each[name].flatten() for name in gradients])
+        for each in (gradients, exact_gradients)
+    )
+    if not (decibels := _decibels(found, truth)) > _HEAD_DB:
+        return f"wrong: the gradients have {decibels:.1f} dB"
+    head.weight.data.zero_()
+    if not torch.equal(outputs.logits, exact.logits):
+        return "wrong: the logits differ when they are read after a step"
+    word = "fused" if counter.fused and not counter.plain else "plain"
+    return f"{word}: {counter.fused} fused losses, {counter.plain} plain products"
+
+
 def check(model_type: str, _: Path | None = None) -> Result:
     """One rounding may send a token to another expert. A wrong formula shows with any weights."""
     for seed in range(_SEEDS):
         result = _check_seed(model_type, seed)
         if word_of(result["fusion"]) != "wrong":
             break
-    return result
+    return {**result, "loss": _check_loss(model_type)}
 
 
 def causal_types() -> list[str]:
@@ -127,13 +189,15 @@ def main() -> int:
     check("llama")
     names = options.types or causal_types()
     results = run_all(check, names, Path("build/fusions"), options.again, options.jobs)
-    outcomes = {name: next(iter(result.values())) for name, result in results.items()}
-    for name, outcome in outcomes.items():
-        if word_of(outcome) == "wrong":
-            print(f"{name}: {outcome}")
-    counts = Counter(map(word_of, outcomes.values()))
-    print(", ".join(f"{count} {word}" for word, count in counts.most_common()))
-    return int("wrong" in counts)
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, result in results.items():
+        for subject, outcome in result.items():
+            counts[subject][word_of(outcome)] += 1
+            if word_of(outcome) == "wrong":
+                print(f"{name}: {subject} {outcome}")
+    for subject, words in counts.items():
+        print(f"{subject}:", ", ".join(f"{count} {word}" for word, count in words.most_common()))
+    return int(any("wrong" in words for words in counts.values()))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ Each is looked up when it is called, so a release that drops one breaks a featur
 """
 
 import functools
+import importlib
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -18,6 +20,7 @@ from octavo import _core
 TO_COPY: Any = getattr(torch.ops.aten, "_to_copy", None)
 PIN_MEMORY = getattr(torch.ops.aten, "_pin_memory", None)
 UNSAFE_VIEW: Any = getattr(torch.ops.aten, "_unsafe_view", None)
+LOG_SOFTMAX: Any = getattr(torch.ops.aten, "_log_softmax", None)
 CAN_SHALLOW_COPY = getattr(torch.ops.aten, "_has_compatible_shallow_copy_type", None)
 
 _SIGNS_OF_HOOKS = (
@@ -427,6 +430,90 @@ def traced_graph_id() -> int:
         translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator
         return id(translator.current_tx().output.current_tracer)
     return 0
+
+
+# Deferred logits.
+
+
+def version_of(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """On a GPU it doesn't wait, and fails as an index out of range does."""
+    torch._assert_async(condition, message)
+
+
+def is_autograd_metadata(function: Any) -> bool:
+    """Whether it is a private getter that needs no values."""
+    name = getattr(getattr(function, "__self__", function), "__name__", None)
+    return name in ("_version", "_base", "_is_view", "_backward_hooks", "_is_zerotensor")
+
+
+def refuse_data_pointer(wrapper: Tensor) -> None:
+    """Has C++ raise where it would get a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def set_memory(wrapper: Tensor, value: Tensor) -> None:
+    """Gives a wrapper the memory and the layout of `value`. Its history and its version stay."""
+    with without_dispatch():
+        wrapper.data = value
+
+
+def without_dispatch() -> Any:
+    """Operators then take a subclass's memory as it is."""
+    return torch._C._DisableTorchDispatch()
+
+
+def log_softmax_gradient(axis: Any, gradient: Tensor, result: Tensor) -> Tensor:
+    return torch._log_softmax_backward_data(gradient, result, axis, result.dtype)
+
+
+def without_fake_tensors() -> Any:
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
+
+
+def without_subclass_functions() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_call_of_ddp_sink(arguments: tuple[Any, ...]) -> bool:
+    """The custom function through which DDP passes a model's outputs gets the DDP module first."""
+    owner = arguments[0]() if arguments and type(arguments[0]) is weakref.ref else None
+    return isinstance(owner, torch.nn.parallel.DistributedDataParallel)
+
+
+def _traced_output() -> Any:
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+
+
+def traced_graph() -> Any:
+    return _traced_output().current_tracer.graph
+
+
+def wrap_compiler(wrapper: Callable[..., Any]) -> None:
+    """Has `wrapper(compiler, graph, examples)` compile the frame that Dynamo is tracing."""
+    output = _traced_output()
+    if getattr(output.compiler_fn, "func", None) is not wrapper:
+        compiler = output.compiler_fn
+        output.compiler_fn = functools.partial(wrapper, compiler)
+        output.compiler_fn.__name__ = getattr(compiler, "__name__", "compiler")
+
+
+def trace_as_tensor(kind: type, on_input: Callable[[], None]) -> None:
+    """Has Dynamo take an input of this subclass for an ordinary tensor, and guard on its type."""
+    variables: Any = importlib.import_module("torch._dynamo.variables")
+
+    def wrap(builder: Any, tensor: Tensor) -> Any:
+        on_input()
+        with without_subclass_functions():
+            variable = builder.wrap_tensor(tensor)
+        variable.__class__, variable.class_type = variables.TensorVariable, Tensor
+        return variable
+
+    for traces_numpy in (False, True):
+        variables.builder.VariableBuilder._type_dispatch_impl(traces_numpy)[kind] = wrap
 
 
 def fake_tensors() -> Any:

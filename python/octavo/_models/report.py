@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from octavo._bridge.printable import printable, table
-from octavo._models.convert import classes, dispatched, fusion, selection, stacks, structure
+from octavo._models.convert import classes, dispatched, fusion, losses, selection, stacks, structure
 from octavo._models.convert import example as examples
 from octavo._models.convert.arguments import check_model
 from octavo._models.convert.decisions import NEVER_CALLED, decide
 from octavo._models.convert.frozen import Frozen
 from octavo.nn._fusion.execution import observing
 from octavo.nn._fusion_guards import is_watched
+from octavo.nn._head import layer as head_layer
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,15 @@ def _why_unfused(
     return reasons
 
 
+def _why_no_loss(head: torch.nn.Module, tokens: int, verdict: losses.Verdict) -> str:
+    min_rows = getattr(head, classes.FUSED_LOSS, None)
+    if min_rows is None:
+        return f"not fused, though it {verdict.reason}" if verdict.min_rows else verdict.reason
+    if head_layer.is_watched(head):
+        return "a hook or a patched forward keeps it from fusing with its loss"
+    return f"fused with its loss from {min_rows} tokens on" if tokens < min_rows else ""
+
+
 def report(model: torch.nn.Module, example: examples.Example) -> Report:
     """Runs `model` forward on `example`, and tells what each layer did.
 
@@ -95,7 +105,10 @@ def report(model: torch.nn.Module, example: examples.Example) -> Report:
     check_model("report", model)
     layers = [layer for _, layer, _ in selection.layers(model)]
     fusions: dict[object, dict[str, None]] = defaultdict(dict)
-    with observing(lambda layer, names: fusions[layer].update(dict.fromkeys(names))):
+    with (
+        observing(lambda layer, names: fusions[layer].update(dict.fromkeys(names))),
+        head_layer.observing(lambda layer: fusions[layer].update(loss=None)),
+    ):
         examples.run("report", model, example)
 
     # A second pass, because these hooks keep the layers from fusing.
@@ -111,6 +124,7 @@ def report(model: torch.nn.Module, example: examples.Example) -> Report:
     blocks = structure.of(model)
     unfused = _why_unfused(model, blocks.scopes)
     recipe = next((each.recipe for each in layers if classes.is_fp8(each)), "rowwise")
+    verdicts = losses.decide(model, tokens_of=tokens)
     rows = []
     for name, layer, gains, reason, _ in decide(model, str(recipe), tokens_of=tokens, found=blocks):
         is_fp8 = _is_fp8(layer) and layer in tokens
@@ -120,6 +134,8 @@ def report(model: torch.nn.Module, example: examples.Example) -> Report:
         elif is_fp8:
             is_bare = not found and not stacks.is_stack(layer)
             reason = unfused.get(layer, "nothing around it is a known block" if is_bare else "")
+        elif layer in verdicts and (why := _why_no_loss(layer, tokens[layer], verdicts[layer])):
+            reason += f"; {why}"
         elif gains:
             reason = f"not converted, though it {reason}"
         signal, noise = powers.get(layer, (0.0, 0.0))

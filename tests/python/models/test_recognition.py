@@ -144,7 +144,9 @@ def test_a_family_compiles_into_one_graph(device, family):
     "model_type", ["vit", "bert", "whisper", "gpt2", "bloom", "cohere", "starcoder2", "qwen3_moe"]
 )
 def test_a_sample_of_the_sweep(model_type):
-    assert check(model_type)["fusion"].startswith(("whole", "partly"))
+    result = check(model_type)
+    assert result["fusion"].startswith(("whole", "partly"))
+    assert result["loss"].startswith("absent" if model_type == "vit" else "fused")
 
 
 def test_a_diffusion_transformer_is_right():

@@ -10,6 +10,7 @@ from octavo._models.convert import (
     dispatched,
     encoder_fast_path,
     fusion,
+    losses,
     selection,
     stacks,
     structure,
@@ -53,8 +54,8 @@ def convert(
             "tensorwise", and an `nn.SparseMLP` takes it for any recipe.
         filter: Called with a layer and its full name. Only those it accepts are considered.
         tokens: The rows that a layer gets in one call, before any routing, for the cost model.
-        fuse: Fuses layers with the norms, activations, rotations and residual sums around them.
-            False also undoes the fusions of an earlier call.
+        fuse: Fuses layers with the norms, activations, rotations and residual sums around them, and
+            the head with its loss. False also undoes the fusions of an earlier call.
         force: Converts layers even where the cost model predicts no gain.
         example: A tensor, a tuple or a dict of arguments for one call, real or on the meta device.
             It gives each layer's rows in place of `tokens`, and tells which are never called.
@@ -76,6 +77,9 @@ def convert(
         force=force,
         found=found,
     )
+    heads = losses.decide(
+        model, filter=filter, tokens=tokens, tokens_of=rows, fuse=fuse, force=force
+    )
 
     for _, layer, is_chosen, _, plan in decisions:
         if is_chosen:
@@ -84,6 +88,7 @@ def convert(
             stacks.set_fused(layer, fuse)
     if found:
         fusion.fuse(found)
+        losses.fuse(heads)
     else:
         fusion.unfuse(model)
     encoder_fast_path.update(model)
@@ -101,7 +106,9 @@ def convert(
             stacklevel=2,
         )
     elif not any(decision.convert for decision in decisions):
-        warnings.warn(f"octavo.convert left the model as it is. {_why(decisions)}", stacklevel=2)
+        has_head = any(verdict.min_rows for verdict in heads.values())
+        done = "only fused the head with its loss" if has_head else "left the model as it is"
+        warnings.warn(f"octavo.convert {done}. {_why(decisions)}", stacklevel=2)
     return model
 
 

@@ -22,6 +22,8 @@ _OWN_CLASSES: dict[type, type] = {
 }
 ORIGINALS: dict[type, type] = {fp8: plain for plain, fp8 in _OWN_CLASSES.items()}
 SELF_FUSING = (nn.GatedMLP, nn.SparseMLP)
+FUSED_LOSS = "_octavo_fused_loss"
+"""On a head while it is to fuse with its loss: the fewest rows of a call that does."""
 
 
 class _Conv1D(torch.nn.Module):
@@ -166,7 +168,15 @@ def set_class(module: torch.nn.Module, changed: type) -> None:
     module.__class__ = changed
 
 
+def unfuse_head(layer: torch.nn.Module) -> None:
+    # A class that others have put on top since has to stay. Without the attribute, the forward
+    # beneath it is the original one.
+    if vars(layer).pop(FUSED_LOSS, None) is not None:
+        change_class(layer, lambda kind: ORIGINALS.get(kind, kind))
+
+
 def make_fp8(layer: Any, recipe: str) -> None:
+    unfuse_head(layer)
     if not is_fp8(layer):
         change_class(layer, _fp8_class)
     layer.recipe = recipe

@@ -9,7 +9,7 @@ from octavo._models.convert import classes, dispatched, encoder_fast_path, fusio
 from octavo._models.convert.arguments import check_model
 from octavo._models.convert.frozen import Frozen
 
-_STATE = ("recipe", fusion.FUSED, dispatched.UNFUSED, dispatched.REVERTED)
+_STATE = ("recipe", fusion.FUSED, classes.FUSED_LOSS, dispatched.UNFUSED, dispatched.REVERTED)
 
 
 @contextlib.contextmanager

@@ -117,6 +117,7 @@ def trained_values(layer: torch.nn.Module, name: str) -> Tensor:
 
 def install(layer: Any, weights: dict[str, FrozenWeight]) -> None:
     """Makes `layer` a frozen one with these weights."""
+    classes.unfuse_head(layer)
     for name in weights:
         if parametrize.is_parametrized(layer, name):
             parametrize.remove_parametrizations(layer, name)

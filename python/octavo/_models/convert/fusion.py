@@ -90,6 +90,7 @@ def fuse(found: structure.Structure) -> None:
 
 def unfuse(model: torch.nn.Module) -> None:
     for module in model.modules():
+        classes.unfuse_head(module)
         vars(module).pop(COPIES_INPUTS, None)
         # A class that others have put on top since has to stay. Without the attribute, the forward
         # beneath it is the original one.

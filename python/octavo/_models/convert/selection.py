@@ -38,9 +38,11 @@ def _own_obstacle(layer: torch.nn.Module) -> str | None:
     if getattr(vars(layer).get("forward"), "__name__", None) in ("tp_forward", "ep_forward"):
         return SPLIT_BY_TRANSFORMERS
     base = classes.plain_base(layer)
-    is_expected = (
-        type(layer).forward is base.forward if base else stacks.has_expected_forward(layer)
-    )
+    kind = type(layer)
+    # A head that is fused with its loss computes what its original class does.
+    if hasattr(kind, classes.FUSED_LOSS) and kind.forward is classes.own_class(layer).forward:
+        kind = classes.original_class(layer)
+    is_expected = kind.forward is base.forward if base else stacks.has_expected_forward(layer)
     if "forward" in vars(layer) or not is_expected:
         return "with a forward of its own"
     if hasattr(layer, "recipe"):
@@ -50,6 +52,11 @@ def _own_obstacle(layer: torch.nn.Module) -> str | None:
     if any(parameter.dtype not in FLOAT_DTYPES for parameter in layer.parameters()):
         return "not in float32, float16 or bfloat16"
     return None if base else stacks.obstacle(layer)
+
+
+def is_plain_linear(layer: torch.nn.Linear) -> bool:
+    """Whether a call of it is PyTorch's own product, in floats."""
+    return not isinstance(layer, Frozen) and _own_obstacle(layer) is None
 
 
 def layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str | None]]:
