@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+import fused_heads
 import octavo
 from decoders import WIDTH, converted
 from mixtures import mixture
@@ -89,6 +90,30 @@ def test_a_schedule_gives_the_gradients_of_one_process(name):
             for model in (parts, whole)
         )
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@each("name", ["1F1B", "InterleavedZeroBubble"])
+@in_a_group
+def test_a_schedule_fuses_the_head_with_its_loss(name):
+    own, count = SCHEDULES[name][dist.get_rank()], sum(map(len, SCHEDULES[name]))
+    model, plain = fused_heads.pair()
+    x, labels = torch.randn(3, 40, fused_heads.WIDTH), fused_heads.batch()[1]
+    for rows, wanted in zip(x.split(1), labels.split(1), strict=True):
+        for _ in range(count):
+            rows = torch.nn.functional.layer_norm(rows, rows.shape[-1:])
+        fused_heads.flat_loss(plain.output(rows), wanted).backward()
+    parts = [*(copy.deepcopy(model.norm) for _ in range(count - 1)), model.output]
+
+    with imported_pipelining() as pipelining, fused_heads.fused_losses() as calls:
+        stages = [pipelining.PipelineStage(parts[i], i, count, torch.device("cpu")) for i in own]
+        kind, loss = getattr(pipelining, f"Schedule{name}"), fused_heads.flat_loss
+        schedule = kind(stages if count > 2 else stages[0], 3, loss, scale_grads=False)
+        last = count - 1 in own
+        schedule.step(*([x] if 0 in own else []), target=labels if last else None)
+    if last:
+        assert calls.call_count == 3
+        found, exact = (fused_heads.gradients_of(each.output) for each in (model, plain))
+        fused_heads.assert_near_gradients(found, exact)
 
 
 @in_a_group

@@ -90,6 +90,15 @@ def test_a_whole_graph_is_fused_and_returns_deferred_logits(device, dynamic):
     assert not backend.stored_logits()
 
 
+def test_returned_logits_outlast_a_step_when_only_the_head_is_trained(device):
+    model, plain = pair(device)
+    model.requires_grad_(False).output.requires_grad_(True)
+    loss, logits = torch.compile(model, backend=Backend(), fullgraph=True)(*batch(device))
+    loss.backward()
+    model.output.weight.data.zero_()
+    assert_same_bits(logits, plain(batch(device)[0]))
+
+
 def test_returned_logits_have_gradients_and_may_meet_their_loss_outside(device):
     model, plain = pair(device)
     backend = Backend()
@@ -119,7 +128,9 @@ def test_a_compiled_loss_function_is_fused(device):
 
 def test_a_graph_break_before_the_loss_keeps_the_saving(device):
     def step(model, ids, labels):
-        logits = model(ids) * 0.5
+        logits = model(ids)
+        torch._dynamo.graph_break()
+        logits = logits * 0.5
         torch._dynamo.graph_break()
         return flat_loss(logits, labels), logits
 

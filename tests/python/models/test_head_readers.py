@@ -370,6 +370,18 @@ def test_a_checkpoint_may_hold_the_head_and_its_loss(device, use_reentrant):
     assert_near_gradients(gradients_of(model), gradients_of(plain))
 
 
+def test_a_checkpoint_may_hold_the_loss_alone(device):
+    def step(model):
+        logits = model(ids)
+        loss = checkpoint(lambda: flat_loss(logits, labels), use_reentrant=False)
+        logits.argmax()
+        loss.backward()
+        return model.output.weight.grad
+
+    ids, labels = batch(device)
+    assert_same_bits(*map(step, pair(device)))
+
+
 def test_offloading_and_a_second_backward_pass_work(device):
     model, plain = pair(device)
     for each in (model, plain):

@@ -155,9 +155,6 @@ class _Returned(NamedTuple):
 
     def deferred(self) -> Iterator[tuple[int, Tensor]]:
         x, weight, bias = self.operands
-        if x.grad_fn is not None:
-            # The graph's own loss goes past the node of the logits, which would save the weight.
-            x.grad_fn.register_prehook(lambda _: pending.save_weights())
         watch_inputs()
         with torch.set_grad_enabled(self.needs_gradient):
             # A CUDA graph reuses the memory of its results.
@@ -235,6 +232,9 @@ def _compile_with_heads(compiler: Any, module: GraphModule, examples: list[Any])
 
     def run(*arguments: Any) -> tuple[Any, ...]:
         computed = compiled(*arguments)
+        # The graph's own loss goes past the node of the logits, which would save the weight.
+        for node in filter(None, {getattr(each, "grad_fn", None) for each in computed}):
+            node.register_prehook(lambda _: pending.save_weights())
         values, by_place = (*arguments, *computed), dict(zip(kept, computed, strict=False))
         for returned in template.filled([values[i] for i in sources]):
             by_place.update(returned.deferred())
@@ -243,21 +243,26 @@ def _compile_with_heads(compiler: Any, module: GraphModule, examples: list[Any])
     return run
 
 
-def _is_only_for_loss(node: Node, given: logits.Logits) -> bool:
-    """The values of `given` tell nothing of later calls, so any axis may hold the classes."""
-    for axis in range(given.ndim):
-        uses = _Uses(node, Formula(axis), 0)
-        if not uses.is_read and uses.losses:
-            return True
-    return False
+def _stays_deferred(given: Node) -> bool:
+    """Whether the graph only takes a loss of these logits, or does nothing but what they record.
+
+    Their formula may differ from call to call, so any axis may hold the classes.
+    """
+    work = [
+        node
+        for node in given.graph.nodes
+        if node.op.startswith("call") and isinstance(_example(node), Tensor)
+    ]
+    candidates = (_Uses(given, Formula(axis), 0) for axis in range(_example(given).ndim))
+    return any(not uses.is_read and (uses.losses or work == [*uses.steps]) for uses in candidates)
 
 
 def _compile(compiler: Any, module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
-    deferred = [(node, given) for node, given in inputs if type(given) is logits.Logits]
+    deferred = [node for node, given in inputs if type(given) is logits.Logits]
     if not deferred:
         return _compile_with_heads(compiler, module, examples)  # type: ignore[no-any-return]
-    if all(_is_only_for_loss(node, given) for node, given in deferred):
+    if all(map(_stays_deferred, deferred)):
         # A loss function has little else to compile, and run as it is, it fuses as eager code does.
         return lambda *arguments: module(*arguments)
     compiled = _compile_with_heads(compiler, module, examples)

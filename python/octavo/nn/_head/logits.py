@@ -120,7 +120,7 @@ class Family:
     def __init__(
         self, operands: Operands, min_rows: int, on_loss: Callable[[], None] | None
     ) -> None:
-        x, classes = operands.x, operands.parameter.shape[0]
+        x, classes = operands.x, operands.classes
         self.operands: Operands | None = operands
         self.outline = torch.empty((*x.shape[:-1], classes), dtype=x.dtype, device="meta")
         self.device, self.lock = x.device, threading.RLock()
@@ -130,6 +130,7 @@ class Family:
         #: Set once the program asks for the gradient of a member. It outlives the family.
         self.wants_gradient = threading.Event()
         self._mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._saving_hooks = _saving_hooks()
         self._min_size, self._on_loss, self._losses = min_rows * classes, on_loss, 0
 
     def new_member(self, steps: tuple[_Step, ...]) -> "Logits":
@@ -203,6 +204,9 @@ class Family:
         is_worthwhile = self._losses < MAX_LOSSES and logits.numel() >= self._min_size
         if operands is None or logits.formula is None or not is_worthwhile:
             return None
+        # A checkpoint without the head would run the loss again, perhaps on computed logits.
+        if _saving_hooks() not in (None, self._saving_hooks):
+            return None
         loss = logits.formula.loss(call, logits)
         if loss is None or (weight := operands.weight()) is None:
             return None
@@ -221,6 +225,12 @@ class Family:
         plain = functools.partial(_plain_gradient, given, logits.steps, call)
         result: Tensor = gradients.loss(fused, logits, dtype, self.wants_gradient.is_set, plain)
         return result
+
+
+def _saving_hooks() -> int | None:
+    """Tells them apart, and keeps no checkpoint alive."""
+    hooks = torch_internals.saved_tensors_hooks()
+    return None if hooks is None else id(hooks[0])
 
 
 def _fill(value: Tensor, members: list["Logits"], depth: int) -> list[Any]:

@@ -29,8 +29,8 @@ class Operands:
     """
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.x, self.bias, self.parameter = x, bias, weight
-        self._is_trained = weight.requires_grad
+        self.x, self.bias, self.classes = x, bias, weight.shape[0]
+        self._parameter = weight if weight.requires_grad and torch.is_grad_enabled() else None
         self._weight: Tensor | None = weight.detach()
         self._product: Tensor | None = None
         self._stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
@@ -116,8 +116,9 @@ class Operands:
         if self._weight is None:
             return None
         self._check()
-        if not self._is_trained:
+        if self._parameter is None:
             return self._weight
-        if self._signature and self.parameter.is_set_to(self._weight):
-            return self.parameter
-        return gradients.with_values(self.parameter, self._weight)
+        if self._signature and self._parameter.is_set_to(self._weight):
+            return self._parameter
+        saved: Tensor = gradients.with_values(self._parameter, self._weight)
+        return saved
