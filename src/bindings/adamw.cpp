@@ -89,7 +89,7 @@ class AdamWTensors : public Tensors {
 };
 
 void run_step(handle host, const nb::list& given, handle gradient_scale, handle found_infinity) {
-  if (given.size() == 0) return;
+  if (given.empty()) return;
   AdamWTensors tensors;
   std::vector<AdamWParameter> parameters;
   parameters.reserve(given.size());

@@ -209,8 +209,8 @@ class AdamW(torch.optim.Optimizer):
             # One at a time, so that each old state is freed as the new one is made.
             saved.reverse()
             while saved:
-                parameter, *others = saved.pop()
-                self.state[parameter] = _state.restored(parameter, *others)
+                parameter, number, state, current = saved.pop()
+                self.state[parameter] = _state.restored(parameter, number, state, current)
 
         with (
             self.register_load_state_dict_pre_hook(take_state),

@@ -15,7 +15,7 @@ from octavo.optim._layout import OPERATION
 
 _REMEDY = "leave out step_in_backward"
 # A parameter belongs to its newest optimizer, though a scheduler may keep an earlier one alive.
-_HOOKS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_HOOKS: Any = WeakIdKeyDictionary()
 
 
 def _refusal(reason: str, remedy: str = _REMEDY) -> RuntimeError:
@@ -60,7 +60,7 @@ class BackwardSteps:
         if parameter.dtype in FLOAT_DTYPES and not parameter.is_inference():
             needs_gradient = parameter.requires_grad
             parameter.requires_grad = True
-            handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+            handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
             parameter.requires_grad = needs_gradient
             _HOOKS[parameter] = handle
 
