@@ -405,6 +405,98 @@ def predict_head(
 def calibration_cards() -> list[str]: ...
 def expert_calibration_cards() -> list[str]: ...
 
+class NormCode(enum.Enum):
+    native = 0
+    spelled_out = 1
+    weighted_wide = 2
+
+class AttentionKernel(enum.Enum):
+    flash = 0
+    masked = 1
+    materialized = 2
+
+class NormShape:
+    def __init__(
+        self,
+        rows: int,
+        features: int,
+        code: NormCode,
+        is_trained: bool,
+        is_float32: bool,
+        is_in_rotation: bool,
+    ) -> None: ...
+
+class GateShape:
+    def __init__(self, rows: int, hidden_features: int, is_gated: bool) -> None: ...
+
+class ResidualShape:
+    def __init__(self, rows: int, features: int) -> None: ...
+
+class AutocastShape:
+    def __init__(self, rows: int, columns: int) -> None: ...
+
+class AdapterShape:
+    def __init__(
+        self,
+        tokens: int,
+        in_features: int,
+        out_features: int,
+        rank: int,
+        is_float32: bool,
+        has_dropout: bool,
+        input_is_kept: bool,
+    ) -> None: ...
+
+class AttentionShape:
+    def __init__(
+        self,
+        tokens: int,
+        length: int,
+        window: int,
+        query_features: int,
+        key_features: int,
+        head_features: int,
+        kernel: AttentionKernel,
+        is_causal: bool,
+        is_rotated: bool,
+        is_joined: bool,
+    ) -> None: ...
+
+def predict_surrounding(
+    shape: NormShape | GateShape | ResidualShape | AutocastShape | AdapterShape | AttentionShape,
+    is_fused: bool,
+) -> Cost: ...
+def gains_in_scope(with_bf16: Cost, with_fp8: Cost) -> bool: ...
+
+class Optimizer(enum.Enum):
+    torch_adamw = 0
+    octavo_adamw = 1
+    octavo_in_backward = 2
+
+class Stage:
+    def __init__(
+        self,
+        cost: Cost,
+        is_fused: bool,
+        weight_bytes: float,
+        trained_parameters: float,
+        gradient_bytes: float,
+        tied_gradient_bytes: float,
+        is_checkpointed: bool,
+        input_bytes: float,
+        is_head: bool,
+    ) -> None: ...
+
+class TrainingStep:
+    seconds: float
+    weights: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    logits: int
+
+def predict_step(stages: list[Stage], optimizer: Optimizer) -> TrainingStep: ...
+
 class StepWork:
     device: dict[str, float]
     host: dict[str, float]

@@ -12,7 +12,8 @@ from octavo._tools.bench.mixtures import Sizes
 from octavo._tools.bench.suites import grouped_layer
 
 BF16 = "bf16"
-METHODS = (BF16, *RECIPES)
+# "backward" runs the kernels of "rowwise", and takes its factors.
+METHODS = (BF16, *(recipe for recipe in RECIPES if recipe != "backward"))
 EXPERT_METHODS = (BF16, *grouped_layer.RECIPES)
 
 

@@ -3,6 +3,7 @@
 #include <nanobind/operators.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
@@ -14,6 +15,7 @@
 
 #include "octavo/error.h"
 #include "plan/cost_model.h"
+#include "plan/training_step.h"
 
 namespace octavo::bindings {
 namespace {
@@ -79,7 +81,8 @@ template <typename MaybeRecipe>
 MaybeRecipe for_groups(MaybeRecipe recipe) {
   if (recipe != Recipe::tensorwise) return recipe;
   throw ValueError(
-      "octavo's cost model: recipe is 'tensorwise', but experts take 'rowwise' or 'blockwise'");
+      "octavo's cost model: recipe is 'tensorwise', but experts take 'rowwise', "
+      "'blockwise' or 'backward'");
 }
 
 /// A count of bytes may pass 64 bits, which Python's integers don't mind.
@@ -145,6 +148,65 @@ void define_predictions(nb::module_& module) {
       "softcapped"_a = false);
   module.def("calibration_cards", calibration_cards);
   module.def("expert_calibration_cards", expert_calibration_cards);
+}
+
+void define_surroundings(nb::module_& module) {
+  nb::enum_<NormCode>(module, "NormCode")
+      .value("native", NormCode::native)
+      .value("spelled_out", NormCode::spelled_out)
+      .value("weighted_wide", NormCode::weighted_wide);
+  nb::enum_<AttentionKernel>(module, "AttentionKernel")
+      .value("flash", AttentionKernel::flash)
+      .value("masked", AttentionKernel::masked)
+      .value("materialized", AttentionKernel::materialized);
+  nb::class_<NormShape>(module, "NormShape")
+      .def(nb::init<Size, Size, NormCode, bool, bool, bool>(), "rows"_a, "features"_a, "code"_a,
+           "is_trained"_a, "is_float32"_a, "is_in_rotation"_a);
+  nb::class_<GateShape>(module, "GateShape")
+      .def(nb::init<Size, Size, bool>(), "rows"_a, "hidden_features"_a, "is_gated"_a);
+  nb::class_<ResidualShape>(module, "ResidualShape")
+      .def(nb::init<Size, Size>(), "rows"_a, "features"_a);
+  nb::class_<AutocastShape>(module, "AutocastShape")
+      .def(nb::init<Size, Size>(), "rows"_a, "columns"_a);
+  nb::class_<AdapterShape>(module, "AdapterShape")
+      .def(nb::init<Size, Size, Size, Size, bool, bool, bool>(), "tokens"_a, "in_features"_a,
+           "out_features"_a, "rank"_a, "is_float32"_a, "has_dropout"_a, "input_is_kept"_a);
+  nb::class_<AttentionShape>(module, "AttentionShape")
+      .def(nb::init<Size, Size, Size, Size, Size, Size, AttentionKernel, bool, bool, bool>(),
+           "tokens"_a, "length"_a, "window"_a, "query_features"_a, "key_features"_a,
+           "head_features"_a, "kernel"_a, "is_causal"_a, "is_rotated"_a, "is_joined"_a);
+  module.def("predict_surrounding", nb::overload_cast<const SurroundingShape&, bool>(predict),
+             "shape"_a, "is_fused"_a);
+  module.def("gains_in_scope", gains_in_scope, "with_bf16"_a, "with_fp8"_a);
+}
+
+template <double Memory::* kBytes>
+nb::int_ peak_bytes(const TrainingStep& step) {
+  return whole(step.peak.*kBytes);
+}
+
+void define_training_step(nb::module_& module) {
+  nb::enum_<Optimizer>(module, "Optimizer")
+      .value("torch_adamw", Optimizer::torch_adamw)
+      .value("octavo_adamw", Optimizer::octavo_adamw)
+      .value("octavo_in_backward", Optimizer::octavo_in_backward);
+  nb::class_<Stage>(module, "Stage")
+      .def(nb::init<Cost, bool, double, double, double, double, bool, double, bool>(), "cost"_a,
+           "is_fused"_a, "weight_bytes"_a, "trained_parameters"_a, "gradient_bytes"_a,
+           "tied_gradient_bytes"_a, "is_checkpointed"_a, "input_bytes"_a, "is_head"_a);
+  nb::class_<TrainingStep>(module, "TrainingStep")
+      .def_ro("seconds", &TrainingStep::seconds)
+      .def_prop_ro("weights", peak_bytes<&Memory::weights>)
+      .def_prop_ro("gradients", peak_bytes<&Memory::gradients>)
+      .def_prop_ro("optimizer_state", peak_bytes<&Memory::optimizer_state>)
+      .def_prop_ro("activations", peak_bytes<&Memory::activations>)
+      .def_prop_ro("logits", peak_bytes<&Memory::logits>);
+  module.def(
+      "predict_step",
+      [](const std::vector<Stage>& stages, Optimizer optimizer) {
+        return predict_step(stages, optimizer);
+      },
+      "stages"_a, "optimizer"_a);
 }
 
 // Terms go to and from Python as dicts, in the order of their members.
@@ -220,6 +282,8 @@ void define_work(nb::module_& module) {
 
 void define_costs(nb::module_& module) {
   define_predictions(module);
+  define_surroundings(module);
+  define_training_step(module);
   define_work(module);
 }
 

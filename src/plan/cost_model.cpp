@@ -12,6 +12,9 @@ namespace {
 constexpr double kMinSpeedup = 1.05;
 // Experts also gain by their routing, which covers most of that error.
 constexpr double kMinSpeedupBesideRouting = 1.035;
+// FP8's short kernels are predicted too slow: Gemma-3-1B's q, k and v should lengthen their layer's
+// by 3 to 4%, and on an H200 they didn't.
+constexpr double kMaxHiddenSlowdown = 1.04;
 
 double seconds(const DeviceTerms& work, const DeviceTerms& factors) {
   return work.arithmetic * factors.arithmetic + work.stalls * factors.stalls +
@@ -24,13 +27,15 @@ double seconds(const HostTerms& work, const HostTerms& factors) {
          work.norm * factors.norm + work.gate * factors.gate + work.routing * factors.routing;
 }
 
+/// The recipe `backward` runs the kernels of `rowwise`, and isn't calibrated on its own.
 const Factors& factors_of(Recipe recipe) {
-  if (recipe == Recipe::rowwise) return calibration::kRowwise;
+  if (recipe == Recipe::rowwise || recipe == Recipe::backward) return calibration::kRowwise;
   return recipe == Recipe::tensorwise ? calibration::kTensorwise : calibration::kBlockwise;
 }
 
 const Factors& expert_factors_of(Recipe recipe) {
-  return recipe == Recipe::rowwise ? calibration::kRowwiseExperts : calibration::kBlockwiseExperts;
+  return recipe == Recipe::blockwise ? calibration::kBlockwiseExperts
+                                     : calibration::kRowwiseExperts;
 }
 
 /// The shares of their bytes that a compiler's fusion leaves to two of bf16's terms.
@@ -113,6 +118,20 @@ Prediction predict(const HeadShape& shape) {
   constexpr BytesLeft kLeft{.norm = 6.0 / 36, .gate = 0};
   return compare({step_work(shape, false), calibration::kBf16},
                  {step_work(shape, true), calibration::kRowwise}, 1, kLeft);
+}
+
+Cost predict(const SurroundingShape& shape, bool is_fused) {
+  return cost_of(step_work(shape, is_fused), calibration::kBf16);
+}
+
+bool gains_in_scope(const Cost& with_bf16, const Cost& with_fp8) {
+  // A scope records its plain layers too, so they cost the host no less than a block in FP8. Longer
+  // kernels cost nothing while the GPU waits for the host. A compiler or a CUDA graph ends that
+  // wait, so they may only be longer by less than the model's error.
+  const double device_seconds = with_fp8.device_seconds;
+  const bool is_no_slower = device_seconds <= with_bf16.seconds() &&
+                            device_seconds <= kMaxHiddenSlowdown * with_bf16.device_seconds;
+  return is_no_slower && with_fp8.saved_bytes < with_bf16.saved_bytes;
 }
 
 Cost cost_of(const StepWork& work, const Factors& factors) {

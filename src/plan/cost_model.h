@@ -7,6 +7,7 @@
 
 #include "plan/recipe.h"
 #include "plan/step_work.h"
+#include "plan/surrounding_work.h"
 
 namespace octavo {
 
@@ -40,6 +41,11 @@ Prediction predict(const GroupedLayerShape& shape, Recipe recipe);
 Prediction predict(const ExpertsShape& shape, Recipe recipe);
 /// A head has one arithmetic under every recipe.
 Prediction predict(const HeadShape& shape);
+Cost predict(const SurroundingShape& shape, bool is_fused);
+
+/// Whether a block should run in FP8 though it doesn't gain on its own. The costs are those of its
+/// whole scope, which is fused either way, with the block in bf16 and in FP8.
+bool gains_in_scope(const Cost& with_bf16, const Cost& with_fp8);
 
 /// Calibration factors: each term's measured time over its nominal time.
 struct Factors {

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "plan/gemm_plan.h"
+#include "plan/head_plan.h"
+#include "plan/layout.h"
 #include "plan/nominal_rates.h"
 
 namespace octavo {
@@ -66,6 +68,31 @@ constexpr Method kBlockwise{.input = {4 + 2, 2},
                             .activation = {7 + 7, 3},
                             .host = kBlockHost};
 
+// The forward pass stores the norm's output and the gate's product in 16 bits, and casts X only for
+// dW. So the backward pass has to find the scales of W's rows, and of the product's.
+constexpr Method kBackward{.input = kRowwise.input,
+                           .recast_input = kRowwise.recast_input,
+                           .frozen_input = {},
+                           .weight = {2 + 3, 1},
+                           .gradient = kRowwise.gradient,
+                           .added_gradient = kRowwise.added_gradient,
+                           .norm = {4 + 6, 3},
+                           .gate = {6 + 5 + 11, 3},
+                           .activation = {4 + 3 + 7, 3},
+                           .host = kRowwise.host};
+
+Method method_of(Recipe recipe) {
+  if (recipe == Recipe::rowwise) return kRowwise;
+  if (recipe == Recipe::backward) return kBackward;
+  return recipe == Recipe::tensorwise ? kTensorwise : kBlockwise;
+}
+
+enum class Gemm : std::uint8_t {
+  cublas,          ///< PyTorch's, in bf16
+  half_precision,  ///< Octavo's, with 16-bit operands
+  fp8,
+};
+
 /// What a block of experts does beyond its layers and its gate.
 struct RoutingWork {
   Sweeps rows;    ///< as wide as a token
@@ -89,10 +116,14 @@ struct Mode {
   bool is_trained() const { return weights == Weights::trained; }
   bool in_fp8() const { return recipe.has_value(); }
 
+  Gemm backward_gemm() const { return in_fp8() ? Gemm::fp8 : Gemm::cublas; }
+  Gemm forward_gemm() const {
+    return recipe == Recipe::backward ? Gemm::half_precision : backward_gemm();
+  }
+
   Method method() const {
     if (!recipe) return kBf16;
-    Method method = *recipe == Recipe::tensorwise ? kTensorwise : kBlockwise;
-    if (*recipe == Recipe::rowwise) method = kRowwise;
+    Method method = method_of(*recipe);
     if (is_trained()) return method;
     method.input = method.recast_input = method.frozen_input;
     if (weights == Weights::frozen) method.weight = {};
@@ -100,6 +131,11 @@ struct Mode {
     method.gradient.bytes -= 1;
     method.gate.bytes -= 3;
     method.activation.bytes -= 2;
+    // Only a dW needs the product's scales.
+    if (recipe == Recipe::backward) {
+      method.gate.bytes -= 5;
+      method.activation.bytes -= 3;
+    }
     return method;
   }
 
@@ -117,18 +153,24 @@ struct Mode {
   }
 };
 
-double product_seconds(bool in_fp8, double multiply_adds) {
-  return 2 * multiply_adds / (in_fp8 ? kFp8OperationsPerSecond : kBf16OperationsPerSecond);
+int operand_bytes(Gemm gemm) { return gemm == Gemm::fp8 ? 1 : 2; }
+
+double product_seconds(Gemm gemm, double multiply_adds) {
+  if (gemm == Gemm::cublas) return 2 * multiply_adds / kBf16OperationsPerSecond;
+  return 2 * multiply_adds * operand_bytes(gemm) / kFp8OperationsPerSecond;
 }
 
-void add_product(DeviceTerms& terms, bool in_fp8, Shape out, std::int64_t k) {
+void add_product(DeviceTerms& terms, Gemm gemm, Shape out, std::int64_t k) {
   const double outputs = elements(out.rows, out.columns);
   if (outputs == 0) return;
-  const double arithmetic = product_seconds(in_fp8, outputs * static_cast<double>(k));
-  const double bytes = (in_fp8 ? 1 : 2) * elements(out.rows + out.columns, k) + 2 * outputs;
+  const double arithmetic = product_seconds(gemm, outputs * static_cast<double>(k));
+  const std::int64_t k_bytes = k * operand_bytes(gemm);
+  const double bytes = elements(out.rows + out.columns, k_bytes) + 2 * outputs;
   // cuBLAS has enough tile shapes to fill its waves at any size that matters.
   const double clocks =
-      in_fp8 ? predict_gemm_clocks(out, k, plan_gemm(out, k, kMultiprocessors)) : 0;
+      gemm == Gemm::cublas
+          ? 0
+          : predict_gemm_clocks(out, k_bytes, plan_gemm(out, k_bytes, kMultiprocessors));
   const double seconds = std::max({arithmetic, clocks / kClocksPerSecond, bytes / kBytesPerSecond});
   terms.arithmetic += arithmetic;
   terms.stalls += seconds - arithmetic;
@@ -140,9 +182,10 @@ void add_weight(DeviceTerms& terms, Mode mode, std::int64_t tokens, std::int64_t
                 std::int64_t out_features) {
   add_sweeps(terms, &DeviceTerms::copies, mode.method().weight,
              elements(out_features, in_features));
-  add_product(terms, mode.in_fp8(), {1, tokens, out_features}, in_features);
-  add_product(terms, mode.in_fp8(), {1, tokens, in_features}, out_features);
-  if (mode.is_trained()) add_product(terms, mode.in_fp8(), {1, out_features, in_features}, tokens);
+  add_product(terms, mode.forward_gemm(), {1, tokens, out_features}, in_features);
+  add_product(terms, mode.backward_gemm(), {1, tokens, in_features}, out_features);
+  if (!mode.is_trained()) return;
+  add_product(terms, mode.backward_gemm(), {1, out_features, in_features}, tokens);
 }
 
 /// Grouped rows. The counts are doubles, because tokens times choices may overflow 64 bits.
@@ -164,12 +207,12 @@ void add_stack(DeviceTerms& terms, Mode mode, GroupedRows grouped, std::int64_t 
   // A tile's prologue and epilogue cost as much as this length of K. That matters most for dW,
   // whose K is one group's rows.
   const double overhead_length = mode.in_fp8() ? 256 : 320;
-  const double operand_bytes = mode.in_fp8() ? 1 : 2;
   const double weight = elements(out_features, in_features);
-  const double arithmetic = product_seconds(mode.in_fp8(), grouped.padded_rows() * weight);
-  const auto add_grouped_product = [&](double operands, double outputs, double padded_outputs) {
-    const double overhead = product_seconds(mode.in_fp8(), padded_outputs * overhead_length);
-    const double memory = (operand_bytes * operands + 2 * outputs) / kBytesPerSecond;
+  const auto add_grouped_product = [&](Gemm gemm, double operands, double outputs,
+                                       double padded_outputs) {
+    const double arithmetic = product_seconds(gemm, grouped.padded_rows() * weight);
+    const double overhead = product_seconds(mode.backward_gemm(), padded_outputs * overhead_length);
+    const double memory = (operand_bytes(gemm) * operands + 2 * outputs) / kBytesPerSecond;
     terms.arithmetic += arithmetic;
     terms.stalls += std::max(overhead, memory - arithmetic);
     terms.launches += kSecondsPerLaunch;
@@ -178,11 +221,14 @@ void add_stack(DeviceTerms& terms, Mode mode, GroupedRows grouped, std::int64_t 
   const double stack = grouped.groups * weight;
   const auto widths = static_cast<double>(in_features + out_features);
   add_sweeps(terms, &DeviceTerms::copies, mode.method().weight, stack);
-  for (const auto width : {static_cast<double>(out_features), static_cast<double>(in_features)}) {
-    add_grouped_product(grouped.rows * (widths - width) + grouped.used_groups() * weight,
+  const auto add_product_of_rows = [&](Gemm gemm, double width) {
+    add_grouped_product(gemm, grouped.rows * (widths - width) + grouped.used_groups() * weight,
                         grouped.rows * width, grouped.padded_rows() * width);
-  }
-  if (mode.is_trained()) add_grouped_product(grouped.rows * widths, stack, stack);
+  };
+  add_product_of_rows(mode.forward_gemm(), static_cast<double>(out_features));
+  add_product_of_rows(mode.backward_gemm(), static_cast<double>(in_features));
+  if (!mode.is_trained()) return;
+  add_grouped_product(mode.backward_gemm(), grouped.rows * widths, stack, stack);
 }
 
 void add_grouped_layer(StepWork& work, Mode mode, GroupedRows grouped, std::int64_t in_features,
@@ -287,25 +333,33 @@ StepWork plain_head_work(const HeadShape& shape) {
 StepWork fused_head_work(const HeadShape& shape) {
   const auto [tokens, features, vocabulary, weights, is_softcapped] = shape;
   const bool is_trained = weights == Weights::trained;
+  const HeadPlan plan = plan_head(tokens, features, std::max<std::int64_t>(vocabulary, 1));
+  const auto chunks = static_cast<double>(ceil_div(tokens, plan.chunk_tokens));
+  const auto spans = static_cast<double>(ceil_div(tokens, plan.span_tokens));
   const double inputs = elements(tokens, features);
   const double weight = elements(vocabulary, features);
-  const double logits = elements(tokens, vocabulary);
-  // Each chunk's logits are read for the loss, and then cast to the forms that dX and dW read.
+  // The logits are read for the loss, and then cast to the forms that dX and dW read.
   const double forms = is_trained ? 2 : 1;
   StepWork work;
-  add_product(work.device, false, {1, tokens, vocabulary}, features);
-  add_sweeps(work.device, &DeviceTerms::gate, {2 + 2 + forms, 2}, logits);
-  add_sweeps(work.device, &DeviceTerms::copies, {3, 1}, weight);
-  add_product(work.device, true, {1, tokens, features}, vocabulary);
-  if (is_trained) {
-    add_sweeps(work.device, &DeviceTerms::copies, {3, 1}, inputs);
-    add_product(work.device, true, {1, vocabulary, features}, tokens);
-  }
+  add_product(work.device, Gemm::half_precision, {1, tokens, vocabulary}, features);
+  add_sweeps(work.device, &DeviceTerms::gate, {2 + 2 + forms, 0}, elements(tokens, vocabulary));
+  add_sweeps(work.device, &DeviceTerms::copies, kBackward.weight, weight);
+  add_product(work.device, Gemm::fp8, {1, tokens, features}, vocabulary);
+  work.device.launches += 4 * chunks * kSecondsPerLaunch;
   work.host.layer = 2 * kBlockHost.layer;
-  // The forward pass leaves dX and dW. A chunk is bounded, however many tokens there are.
-  constexpr double kMaxChunkBytes = 1 << 30;
-  work.saved_bytes = 2 * inputs + (is_trained ? 2 * weight : 0);
-  work.scratch_bytes = weight + std::min(logits * (2 + forms), kMaxChunkBytes);
+  // The forward pass leaves dX and dW, and the backward pass scales them into new tensors.
+  add_sweeps(work.device, &DeviceTerms::copies, {2 + 2, 1}, inputs);
+  work.saved_bytes = 2 * inputs;
+  work.scratch_bytes = weight + elements(plan.chunk_tokens, vocabulary) * (2 + 1);
+  if (!is_trained) return work;
+
+  const double sum_bytes = spans > 1 ? 4 : 2;
+  add_sweeps(work.device, &DeviceTerms::copies, {3, 2}, inputs);
+  add_product(work.device, Gemm::fp8, {1, vocabulary, features}, tokens);
+  add_sweeps(work.device, &DeviceTerms::copies, {sum_bytes + 2, 1}, weight);
+  work.saved_bytes += sum_bytes * weight;
+  work.scratch_bytes =
+      std::max(work.scratch_bytes + elements(plan.span_tokens, vocabulary), 2 * (inputs + weight));
   return work;
 }
 

@@ -131,6 +131,17 @@ TEST(StepSeconds, AreThoseOfTheSlowerOfDeviceAndHost) {
 INSTANTIATE_TEST_SUITE_P(EachRecipe, CostModel,
                          testing::Values(Recipe::rowwise, Recipe::tensorwise, Recipe::blockwise));
 
+TEST(BackwardCostModel, HasOneProductIn16BitsAndTwoInFp8) {
+  const Projections endless{std::int64_t{1} << 40, 65536, {65536}};
+  EXPECT_DOUBLE_EQ(3 * step_work(endless, Recipe::backward).device.arithmetic,
+                   4 * step_work(endless, Recipe::rowwise).device.arithmetic);
+  const ExpertsShape experts{16384, 8, 2, 4096, 14336};
+  EXPECT_DOUBLE_EQ(3 * step_work(experts, Recipe::backward).device.arithmetic,
+                   4 * step_work(experts, Recipe::rowwise).device.arithmetic);
+  EXPECT_NEAR(predict(endless, Recipe::backward).speedup(), 1.5, 0.2);
+  EXPECT_TRUE(predict(GatedMlpShape{8192, 4096, 14336, true}, Recipe::backward).gains);
+}
+
 TEST(HeadCostModel, TakesThePublishedModelsHeadsButNoTinyOne) {
   for (const Weights weights : {Weights::trained, Weights::fixed}) {
     for (const std::int64_t features : {1024, 1152, 2048, 4096}) {

@@ -143,7 +143,8 @@ class TestFit:
             predicted = _core.predict_experts(RECIPES[name], *block.core_arguments)
             for method, seconds in (name, predicted.fp8.seconds), ("bf16", predicted.bf16.seconds):
                 assert seconds == pytest.approx(experts.factors[method].seconds(block.work(method)))
-        for name, recipe in RECIPES.items():
+        for name in METHODS[1:]:
+            recipe = RECIPES[name]
             predicted = _core.predict_gated_mlp(recipe, 8192, 2048, 8192, True)
             work = Block(8192, 2048, (8192,), True, True).work(name)
             assert predicted.fp8.seconds == pytest.approx(factors[name].seconds(work))
@@ -238,7 +239,11 @@ class TestExperts:
     @pytest.mark.parametrize(
         ("recipe", "arguments", "message"),
         [
-            ("tensorwise", (8, 8, 2, 8, 8, True, True), "take 'rowwise' or 'blockwise'"),
+            (
+                "tensorwise",
+                (8, 8, 2, 8, 8, True, True),
+                "take 'rowwise', 'blockwise' or 'backward'",
+            ),
             ("rowwise", (8, -1, 2, 8, 8, True, True), "experts is -1"),
             ("rowwise", (8, 8, 2, 8, 8, False, True), "only gated"),
         ],
