@@ -38,6 +38,16 @@ def experts_implementation(experts: object) -> str | None:
     return getattr(getattr(experts, "config", None), "_experts_implementation", None)
 
 
+def attention_implementation(attention: object) -> str | None:
+    return getattr(getattr(attention, "config", None), "_attn_implementation", None)
+
+
+def enable_checkpointing(model: Any) -> None:
+    """transformers 5.27 has renamed the method, and warns of the old name."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)()
+
+
 def has_peft_adapters(model: object) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 

@@ -13,6 +13,8 @@ from decoders import config_of, converted, decoder, fusions_of
 from mixtures import mixture
 from octavo import _core
 from octavo._models.advise.advice import as_json
+from octavo._models.checkpoint.skeleton import build_model
+from octavo._tools.bench.workloads import PUBLISHED
 from samples import RECIPES, each
 
 QKV, MLP = ["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj", "down_proj"]
@@ -38,7 +40,7 @@ def in_fp8(model):
     return [name for name, module in model.named_modules() if hasattr(module, "recipe")]
 
 
-@each("recipe", RECIPES)
+@each("recipe", [*RECIPES, "backward"])
 @each(("width", "tokens"), [(64, 8192), (1024, 8192), (2048, 4096), (4096, 64), (4096, 16384)])
 def test_it_changes_nothing_and_names_the_layers_that_convert_takes(recipe, width, tokens):
     model = llama(width)
@@ -90,6 +92,23 @@ def test_layers_that_gain_only_together_are_taken_only_together(
     model = octavo.convert(decoder(), **options)
     assert [name.rpartition(".")[2] for name in in_fp8(model)] == taken
     assert fusions_of(model) == fusions
+
+
+@each("name", ["gemma-3-1b", "qwen3-0.6b"])
+def test_q_k_and_v_join_a_layer_that_is_bound_by_the_host(name):
+    model = build_model(dict(PUBLISHED[name].fields) | {"num_hidden_layers": 6}, torch.bfloat16)
+    advice = octavo.advise(model)
+    reasons = {row.reason for row in advice if row.name.endswith(tuple(QKV))}
+    assert reasons == {"saves memory in fused projections with the norm"}
+    assert not by_last_name(advice)["o_proj"].convert
+    assert [row.name for row in advice if row.convert] == in_fp8(octavo.convert(model))
+
+
+def test_they_stay_out_of_a_scope_without_another_gain_and_of_one_that_they_would_slow():
+    alone = octavo.advise(llama(1024), filter=lambda _, name: "mlp" not in name)
+    assert not any(row.convert for row in alone)
+    narrow = by_last_name(octavo.advise(llama(768), tokens=8192))
+    assert (narrow["up_proj"].convert, narrow["q_proj"].convert) == (True, False)
 
 
 def test_what_cannot_fuse_is_judged_as_it_will_run():
@@ -157,7 +176,7 @@ def test_layers_without_a_size_get_a_row_too():
 def test_the_table_folds_alike_layers_and_names_the_cards():
     advice = octavo.advise(llama(layers=12))
     lines = str(advice).splitlines()
-    assert (len(advice), len(lines)) == (12 * 7 + 1, 14)
+    assert (len(advice), len(lines)) == (12 * 7 + 1, 23 + advice.fuses_head)
     assert lines[5].split()[:5] == [
         "model.layers.*.mlp.gate_proj",
         "12",
@@ -231,7 +250,7 @@ def test_the_table_gives_the_experts_share_and_the_recipe_that_they_take():
     assert f"{2 * row.work_share:.1%}" in lines[5]
     assert lines[5].endswith("2 of 8  yes: gains as fused experts")
     assert lines[8].endswith(" of 9 linear layers and 2 of 2 stacks of experts.")
-    assert lines[9] == "Experts have no tensorwise recipe, and take rowwise."
+    assert lines[10] == "Experts have no tensorwise recipe, and take rowwise."
     assert "experts" not in str(octavo.advise(llama()))
 
 

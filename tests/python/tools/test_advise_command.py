@@ -59,7 +59,7 @@ def written(content):
 
 
 def test_a_shape_gets_the_advice_for_such_a_layer():
-    layer = torch.nn.Linear(4096, 14336, device="meta")
+    layer = torch.nn.Linear(4096, 14336, False, "meta", torch.bfloat16)
     expected = octavo.advise(layer, "blockwise", tokens=16384)
     arguments = "--shape", 16384, 4096, 14336, "--recipe", "blockwise"
     assert advise(*arguments).stdout == f"{expected}\n"
@@ -80,6 +80,25 @@ def test_a_file_its_folder_and_a_hub_name_get_one_answer(hub):
     hub.side_effect = lambda *_: "config.json"
     assert answer("some/model", "--tokens", 4096) == document
     hub.assert_called_once_with("some/model", "config.json")
+
+
+def test_the_options_say_how_the_model_is_trained():
+    pytest.importorskip("peft")
+
+    def peak(*options):
+        return answer(written(LLAMA), *options)["steps"]["torch"]["peak"]
+
+    weights = 2 * (2 * 32000 * 4096 + 2 * 4096 * (2 * 5120 + 3 * 14336) + 5 * 4096)
+    plain, adapted = peak(), peak("--lora", 8)
+    assert (plain["weights"], plain["optimizer_state"]) == (weights, 2 * weights)
+    assert plain["total"] == sum(plain.values()) / 2
+    assert peak("--dtype", "float32")["weights"] == 2 * weights
+    assert adapted["optimizer_state"] == 2 * (adapted["weights"] - weights) > 0
+    assert peak("--lora", 8, "--frozen")["weights"] < 0.75 * weights
+    assert peak("--checkpointing")["total"] < plain["total"]
+    short, long = (answer(written(LLAMA), "--length", n) for n in (512, 10**6))
+    assert (short["length"], long["length"]) == (512, 8192)
+    assert short["steps"]["torch"]["speedup"] > long["steps"]["torch"]["speedup"] > 1
 
 
 @each("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
@@ -154,6 +173,11 @@ def test_the_names_of_labels_are_not_sizes():
         (["--shape", 8, 8, 10**30], "OUT is 1000"),
         (["config.json", "--tokens", -1], "--tokens is -1"),
         (["config.json", "--recipe", "best"], "--recipe is 'best'"),
+        (["config.json", "--length", 0], "--length is 0"),
+        (["config.json", "--dtype", "int8"], "--dtype is 'int8'"),
+        (["config.json", "--lora", 0], "--lora is 0"),
+        (["config.json", "--frozen"], "add --lora"),
+        (["--shape", 8, 8, 8, "--checkpointing"], "need a model"),
         (["config.json"], "no such file"),
         (["./missing"], "no such file"),
         (["x" * 5000], "can't be read"),

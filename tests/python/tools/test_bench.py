@@ -285,8 +285,8 @@ class TestCommand:
         [
             (
                 ["conv"],
-                "'grid', 'model', 'layers', 'experts', 'sparse', 'graph', 'decode', 'quantize', "
-                "'codec' or 'optimizer'",
+                "'grid', 'model', 'layers', 'step', 'experts', 'sparse', 'graph', 'decode', "
+                "'quantize', 'codec' or 'optimizer'",
             ),
             (["gemm", "--shape", "1", "2", "3"], "joined by commas"),
             (["gemm", "--shape", "0,2,3"], "positive"),

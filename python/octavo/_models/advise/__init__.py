@@ -1,16 +1,20 @@
 """Says what `convert` would do to a model and what that would gain, from shapes alone."""
 
-from typing import SupportsIndex
+from collections.abc import Mapping
+from typing import Any, SupportsIndex
 
 import torch
 
 from octavo import _core
+from octavo._bridge.torch_internals import tree_leaves
 from octavo._layers.recipe import check_recipe
 from octavo._models.advise.advice import Advice, Row
-from octavo._models.convert import classes
+from octavo._models.advise.whole_step import WholeStep
+from octavo._models.convert import classes, losses
 from octavo._models.convert.arguments import check_filter, check_model, token_count
 from octavo._models.convert.decisions import Decision, Filter, decide
 from octavo._models.convert.example import Example, tokens_of
+from octavo._models.convert.scope_costs import DEFAULT_LENGTH
 
 
 def _carries_totals(decision: Decision) -> bool:
@@ -52,6 +56,55 @@ def _joint_speedup(decisions: list[Decision]) -> float:
     return before / after if after else 1.0
 
 
+def _sequences(example: object) -> int:
+    """The batch size of an example's first tensor."""
+    arguments = dict(example) if hasattr(example, "keys") else example  # type: ignore[call-overload]
+    tensors = (each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor))
+    return next((max(1, len(each)) for each in tensors if each.ndim > 1), 1)
+
+
+def _declared_head(model: torch.nn.Module) -> Any:
+    """It has logits and a loss even where nothing could fuse them."""
+    find_head = getattr(model, "get_output_embeddings", None)
+    head = find_head() if callable(find_head) else None
+    return head if classes.plain_base(head) else None  # type: ignore[arg-type]
+
+
+def advice_for(
+    model: torch.nn.Module,
+    recipe: str,
+    *,
+    filter: Filter | None = None,
+    tokens: int,
+    rows: Mapping[torch.nn.Module, int] | None = None,
+    length: int,
+) -> Advice:
+    """`advise` for checked arguments. `rows` are those that an example gave each layer."""
+    decisions = decide(model, recipe, filter=filter, tokens=tokens, tokens_of=rows)
+    called = {each.layer: tokens for each in decisions} if rows is None else rows
+    verdicts = losses.decide(model, filter=filter, tokens=tokens, tokens_of=rows)
+    heads = {
+        head: head in verdicts and verdicts[head].min_rows is not None
+        for head in (*verdicts, _declared_head(model))
+        if head in called
+    }
+    tokens = max(rows.values()) if rows else tokens
+    whole = WholeStep(model, decisions, called, length, heads)
+    all_seconds = sum(map(_bf16_seconds, decisions))
+    return Advice(
+        rows=tuple(_row(decision, all_seconds) for decision in decisions),
+        recipe=recipe,
+        tokens=tokens,
+        speedup=_joint_speedup(decisions),
+        cards=tuple(_core.calibration_cards()),
+        expert_cards=tuple(_core.expert_calibration_cards()),
+        steps=whole.steps(),
+        length=min(length, tokens),
+        fuses_head=any(heads.values()),
+        is_checkpointed=whole.is_checkpointed,
+    )
+
+
 def advise(
     model: torch.nn.Module,
     recipe: str = "rowwise",
@@ -60,7 +113,7 @@ def advise(
     tokens: SupportsIndex = 8192,
     example: Example | None = None,
 ) -> Advice:
-    """What `convert` would do with these arguments, and the predicted gain for each layer.
+    """What `convert` would do with these arguments, and its gain for each layer and a whole step.
 
     It needs no GPU and reads no weights, so `model` may be on the meta device. It is not changed.
     The result prints as a table, and is a sequence of rows.
@@ -70,13 +123,5 @@ def advise(
     check_filter("advise", filter)
     tokens = token_count("advise", tokens)
     rows = tokens_of("advise", model, example)
-    decisions = decide(model, recipe, filter=filter, tokens=tokens, tokens_of=rows)
-    all_seconds = sum(map(_bf16_seconds, decisions))
-    return Advice(
-        rows=tuple(_row(decision, all_seconds) for decision in decisions),
-        recipe=recipe,
-        tokens=max(rows.values()) if rows else tokens,
-        speedup=_joint_speedup(decisions),
-        cards=tuple(_core.calibration_cards()),
-        expert_cards=tuple(_core.expert_calibration_cards()),
-    )
+    length = max(1, max(rows.values()) // _sequences(example)) if rows else DEFAULT_LENGTH
+    return advice_for(model, recipe, filter=filter, tokens=tokens, rows=rows, length=length)

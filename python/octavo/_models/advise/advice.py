@@ -3,8 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
 
+from octavo import _core
 from octavo._bridge.printable import printable, table
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -29,6 +30,65 @@ class Row:
     experts: int | None
     """None for a linear layer, as is the next."""
     experts_per_token: int | None
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes in use at a step's peak."""
+
+    weights: int
+    gradients: int
+    """Those that exist by then."""
+    optimizer_state: int
+    activations: int
+    logits: int
+    """With all else that the head and its loss hold."""
+
+    @classmethod
+    def of(cls, step: _core.TrainingStep) -> "Memory":
+        return cls(*(getattr(step, each.name) for each in fields(cls)))
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Step:
+    """A whole training step in eager mode: the model as it is in bf16, and after `convert`."""
+
+    bf16_seconds: float
+    seconds: float
+    bf16_peak: Memory
+    peak: Memory
+
+    @property
+    def speedup(self) -> float:
+        return self.bf16_seconds / self.seconds if self.seconds else 1.0
+
+
+_OPTIMIZER_NAMES = {
+    "torch": "torch.optim.AdamW",
+    "octavo": "octavo.optim.AdamW",
+    "octavo-in-backward": "  step_in_backward",
+}
+
+
+def _step_cells(optimizer: str, model: str, speedup: float, peak: Memory) -> dict[str, str]:
+    sizes = {
+        "peak GiB": peak.total,
+        "weights": peak.weights,
+        "gradients": peak.gradients,
+        "state": peak.optimizer_state,
+        "activations": peak.activations,
+        "logits": peak.logits,
+    }
+    return {
+        "optimizer": optimizer,
+        "model": model,
+        "speed-up": f"{speedup:.2f}x",
+        **{heading: f"{size / 2**30:,.1f}" for heading, size in sizes.items()},
+    }
 
 
 def _mebibytes(size: int) -> str:
@@ -62,6 +122,18 @@ class Advice:
     """The GPUs on which the cost model was calibrated."""
     expert_cards: tuple[str, ...]
     """Those on which it was calibrated for experts."""
+    steps: dict[str, Step] = field(hash=False)
+    """By optimizer: "torch", "octavo" and "octavo-in-backward"."""
+    length: int
+    """Of the steps' sequences."""
+    fuses_head: bool
+    """With its loss. The head's row and the totals are of its product alone."""
+    is_checkpointed: bool
+
+    @property
+    def step(self) -> Step:
+        """With PyTorch's fused AdamW."""
+        return self.steps["torch"]
 
     @property
     def saved_bytes(self) -> int:
@@ -77,7 +149,9 @@ class Advice:
         return self.rows[index]
 
     def __repr__(self) -> str:
-        body = [*self._table(), "", *self._summary()] if self.rows else ["No linear layers."]
+        body = ["No linear layers."]
+        if self.rows:
+            body = [*self._table(), "", *self._summary(), "", *self._step_table()]
         return "\n".join([*body, *self._sources()])
 
     def _sources(self) -> Iterator[str]:
@@ -99,6 +173,23 @@ class Advice:
         shown = [{heading: line[heading] for heading in filled} for line in lines]
         return table(shown, flush_right={*filled} - {"layer", "convert"})
 
+    def _step_table(self) -> Iterator[str]:
+        """All speed-ups are over the first line."""
+        lines = []
+        for name, step in self.steps.items():
+            for optimizer, model, seconds, peak in (
+                (_OPTIMIZER_NAMES[name], "bf16", step.bf16_seconds, step.bf16_peak),
+                ("", "converted", step.seconds, step.peak),
+            ):
+                speedup = self.step.bf16_seconds / seconds if seconds else 1.0
+                lines.append(_step_cells(optimizer, model, speedup, peak))
+        checkpointing = "with" if self.is_checkpointed else "without"
+        yield (
+            f"A whole step, with sequences of {self.length} and {checkpointing} gradient "
+            "checkpointing:"
+        )
+        yield from table(lines, flush_right={*lines[0]} - {"optimizer", "model"})
+
     def _summary(self) -> Iterator[str]:
         kinds = {
             "linear layers": [row for row in self.rows if row.experts is None],
@@ -110,6 +201,8 @@ class Advice:
             if rows
         )
         yield f"With {self.recipe} at {self.tokens} tokens a call, convert takes {counts}."
+        if self.fuses_head:
+            yield "It fuses the head with its loss."
         for subject, rows in zip(
             ("The layers of a SparseMLP", "Experts"), kinds.values(), strict=True
         ):
@@ -117,11 +210,17 @@ class Advice:
                 yield f"{subject} have no {self.recipe} recipe, and take {recipe}."
         if any(row.convert for row in self.rows):
             yield (
-                f"All of them together run {self.speedup:.2f}x as fast as in bf16. Attention, "
-                "the loss and the optimizer are not counted."
+                f"All of them together run {self.speedup:.2f}x as fast as in bf16, without "
+                "attention, the loss and the optimizer."
             )
             change = "more" if self.saved_bytes < 0 else "less"
             yield f"The backward pass needs {_mebibytes(abs(self.saved_bytes))} MiB {change}."
+
+
+def _step_json(step: Step) -> dict[str, object]:
+    peaks = {"bf16_peak": step.bf16_peak, "peak": step.peak}
+    totals = {name: asdict(peak) | {"total": peak.total} for name, peak in peaks.items()}
+    return {"speedup": step.speedup, **asdict(step), **totals}
 
 
 def as_json(advice: Advice) -> dict[str, object]:
@@ -132,5 +231,9 @@ def as_json(advice: Advice) -> dict[str, object]:
         "saved_bytes": advice.saved_bytes,
         "cards": advice.cards,
         "expert_cards": advice.expert_cards,
+        "length": advice.length,
+        "fuses_head": advice.fuses_head,
+        "is_checkpointed": advice.is_checkpointed,
+        "steps": {name: _step_json(step) for name, step in advice.steps.items()},
         "layers": [asdict(row) for row in advice],
     }

@@ -134,14 +134,14 @@ def build_model(
     return model
 
 
-def build_skeleton(source: str) -> torch.nn.Module:
+def build_skeleton(source: str, dtype: torch.dtype | None = None) -> torch.nn.Module:
     """The model of a config's file, its folder or a name on the hub, on the meta device."""
     try:
         import_transformers()
     except ImportError as error:
         raise CheckpointError(f"{error}, or use --shape") from error
     with quietly():
-        model = build_model(read_config(source))
+        model = build_model(read_config(source), dtype)
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and module.weight.numel() == 0:
             raise CheckpointError(f"it gives {name} a width of 0")

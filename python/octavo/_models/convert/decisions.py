@@ -6,9 +6,10 @@ from typing import NamedTuple, TypeGuard
 
 import torch
 
-from octavo import nn
+from octavo import _core, nn
 from octavo._models.convert import classes, dispatched, inputs, plans, selection, structure
 from octavo._models.convert.plans import Plan
+from octavo._models.convert.scope_costs import ScopeCosts, outermost_scopes
 
 Filter = Callable[[torch.nn.Module, str], bool]
 
@@ -40,6 +41,34 @@ def _has_plain_projections(module: object) -> TypeGuard[nn.SparseMLP]:
     return isinstance(module, nn.SparseMLP) and all(
         type(layer) in (torch.nn.Linear, nn.Linear) for layer in (module.up_proj, module.down_proj)
     )
+
+
+def _judge_by_scopes(
+    model: torch.nn.Module, decisions: list[Decision], rows: Mapping[torch.nn.Module, int]
+) -> list[Decision]:
+    """Takes the groups that don't gain on their own, if their scope is the better for them."""
+    taken = {each.layer for each in decisions if each.convert}
+    doubtful = {each.layer for each in decisions if each.plan.group and not each.convert}
+    if not (taken and doubtful):
+        return decisions
+    called = {each.layer: rows[each.layer] for each in decisions if each.reason != NEVER_CALLED}
+    costs = ScopeCosts(model, {each.layer: each.plan for each in decisions}, called)
+    joining: set[torch.nn.Module] = set()
+    for scope in outermost_scopes(model):
+        parts = list(scope.modules())
+        sure, others = taken.intersection(parts), doubtful.intersection(parts)
+        if (
+            sure
+            and others
+            and _core.gains_in_scope(costs.cost(parts, sure), costs.cost(parts, sure | others))
+        ):
+            joining |= others
+    return [
+        each._replace(convert=True, reason=f"saves memory {each.plan.manner}")
+        if each.layer in joining
+        else each
+        for each in decisions
+    ]
 
 
 def decide(
@@ -99,4 +128,4 @@ def decide(
         else:
             convert, reason = _verdict(layer, plan, rows[layer], force)
         decisions.append(Decision(name, layer, convert, reason, plan))
-    return decisions
+    return _judge_by_scopes(model, decisions, rows)

@@ -8,7 +8,7 @@ from octavo._models.convert import classes
 
 # Their backward passes read their own outputs.
 _KEEP_OUTPUT = (torch.nn.ReLU, torch.nn.Sigmoid, torch.nn.Tanh, torch.nn.Softmax)
-_ATTENTION_OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense")
+ATTENTION_OUTPUTS = frozenset(("o_proj", "out_proj", "c_proj", "dense"))
 # Each of these reads the same tensor as a sibling, and bf16 would keep it once for both.
 _SHARES_INPUT_WITH = {
     "k_proj": "q_proj",
@@ -32,7 +32,7 @@ def _children_with_kept_input(parent: torch.nn.Module) -> Iterator[torch.nn.Modu
     for name, child in children.items():
         if (
             isinstance(previous, _KEEP_OUTPUT)
-            or (is_attention and name in _ATTENTION_OUTPUTS)
+            or (is_attention and name in ATTENTION_OUTPUTS)
             or _SHARES_INPUT_WITH.get(name) in children
         ):
             yield child

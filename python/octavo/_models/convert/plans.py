@@ -39,30 +39,32 @@ def _weights(*layers: torch.nn.Module) -> _core.Weights:
     return _core.Weights.fixed if has_parameters and not is_trained else _core.Weights.trained
 
 
-def for_layer(layer: torch.nn.Module, recipe: str, tokens: int, input_is_kept: bool) -> Plan:
-    in_features, out_features = classes.features(layer)
-    prediction = _core.predict_projections(
-        RECIPES[recipe], tokens, in_features, [out_features], False, input_is_kept, _weights(layer)
-    )
-    return Plan(recipe, prediction, "on its own")
+def alone(layer: torch.nn.Module) -> structure.Group:
+    return structure.Group(layer, [layer], None, False)
 
 
-def for_group(group: structure.Group, recipe: str, tokens: int) -> Plan:
+def predict(
+    group: structure.Group, recipe: str, tokens: int, input_is_kept: bool = False
+) -> _core.Prediction:
     in_features, out_features = zip(*map(classes.features, group.readers), strict=True)
     shared = RECIPES[recipe], tokens, in_features[0]
     weights = _weights(*group.layers)
     if group.down is None:
-        widths = list(out_features)
-        prediction = _core.predict_projections(*shared, widths, group.is_normalized, False, weights)
-        manner = "in fused projections"
-    else:
-        hidden = classes.features(group.down)[0]
-        is_gated = sum(out_features) > hidden
-        prediction = _core.predict_gated_mlp(
-            *shared, hidden, group.is_normalized, is_gated, weights
-        )
-        manner = "in a fused MLP"
-    return Plan(recipe, prediction, manner + " with the norm" * group.is_normalized, group=group)
+        form = list(out_features), group.is_normalized, input_is_kept
+        return _core.predict_projections(*shared, *form, weights)
+    hidden = classes.features(group.down)[0]
+    is_gated = sum(out_features) > hidden
+    return _core.predict_gated_mlp(*shared, hidden, group.is_normalized, is_gated, weights)
+
+
+def for_layer(layer: torch.nn.Module, recipe: str, tokens: int, input_is_kept: bool) -> Plan:
+    return Plan(recipe, predict(alone(layer), recipe, tokens, input_is_kept), "on its own")
+
+
+def for_group(group: structure.Group, recipe: str, tokens: int) -> Plan:
+    manner = "in fused projections" if group.down is None else "in a fused MLP"
+    manner += " with the norm" * group.is_normalized
+    return Plan(recipe, predict(group, recipe, tokens), manner, group=group)
 
 
 def for_head(layer: torch.nn.Module, tokens: int, is_softcapped: bool = False) -> Plan:

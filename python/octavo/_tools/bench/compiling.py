@@ -68,6 +68,19 @@ def fill_cache(function: Callable[..., Outputs], *arguments: object) -> None:
         _compile(function, compile_only)(*arguments)
 
 
+def _cache_only(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., object]:
+    _inductor(graph, inputs)
+    return graph.forward
+
+
+def model_compiler(fills_cache: bool = False) -> dict[str, Any]:
+    """`torch.compile`'s arguments for the parts of a model, whose graphs may break as a user's do.
+
+    With `fills_cache`, graphs are compiled but run eagerly, for the reason that `fill_cache` gives.
+    """
+    return {"dynamic": False, "backend": _cache_only if fills_cache else _inductor}
+
+
 def run_in_workers(jobs: Sequence[Callable[[], None]], jobs_per_worker: int) -> None:
     """Runs jobs that only fill a cache, if there are enough of them to gain by it.
 

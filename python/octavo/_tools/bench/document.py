@@ -1,6 +1,7 @@
 """Results for programs: the parts of the JSON document."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from octavo._tools.bench.results import Result, octavo_names, summarize, worst_share
 from octavo._tools.bench.suite import Series, Suite, Unit
@@ -17,6 +18,7 @@ def _timing(result: Result, name: str, unit: Unit, ceiling: float | None) -> Jso
         "share_of_ceiling": result.share(name, ceiling) if ceiling else None,
         "signal_to_noise_db": timing.signal_to_noise,
         "saved_bytes": timing.saved_bytes,
+        "peak_bytes": timing.peak_bytes,
     }
 
 
@@ -29,6 +31,7 @@ def _case(series: Series, result: Result, unit: Unit, ceiling: float | None) -> 
         "variant": result.case.variant,
         "unit": unit.name,
         "predicted_ratio": result.case.predicted_ratio,
+        "predicted": {name: asdict(each) for name, each in result.predicted.items()},
         "timings": {name: _timing(result, name, unit, ceiling) for name in result.timings},
         "left_out": result.left_out,
     }

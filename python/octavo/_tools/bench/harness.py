@@ -10,6 +10,7 @@ from octavo._tools.bench.suite import Case, Contender, Decibels, WrongResultErro
 from octavo._tools.bench.timers import SUSTAINED_TURN_SECONDS, Call, Surrounded, Timer, WallClock
 
 ROUNDS = 10
+DOES_NOT_FIT = "doesn't fit in the GPU's memory"
 _CPU_TURN_SECONDS = 0.002
 _MAX_CACHED_BYTES = 2**33
 
@@ -26,6 +27,7 @@ class _Checked:
     copies: int
     signal_to_noise: Decibels
     saved_bytes: int | None
+    peak_bytes: int | None
 
     def time(self, laps: int) -> float:
         return self.timer.seconds(laps) / (laps * self.timer.calls_per_lap * self.copies)
@@ -37,10 +39,12 @@ def _check(contender: Contender, make_timer: Callable[[Sequence[Call]], Timer]) 
     if trial.surroundings:
         timer = Surrounded(timer, trial.surroundings)
     outputs = timer.outputs() if trial.can_poison else trial.calls[0]()
-    return _Checked(timer, trial.copies, trial.check(outputs), trial.saved_bytes)
+    return _Checked(timer, trial.copies, trial.check(outputs), trial.saved_bytes, trial.peak_bytes)
 
 
-def _reason(error: Exception, peer: bool) -> str:
+def reason_of(error: Exception, peer: bool) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return DOES_NOT_FIT
     first_line = str(error).strip().partition("\n")[0] or type(error).__name__
     if isinstance(error, WrongResultError):
         return f"wrong result: {first_line}"
@@ -74,7 +78,7 @@ def _time_in_turns(checked: dict[str, _Checked], shortest_turn: float) -> dict[s
     for name in _turns(list(checked)):
         seconds[name].append(checked[name].time(laps[name]))
     return {
-        name: Timing(seconds[name], each.signal_to_noise, each.saved_bytes)
+        name: Timing(seconds[name], each.signal_to_noise, each.saved_bytes, each.peak_bytes)
         for name, each in checked.items()
     }
 
@@ -97,7 +101,7 @@ def measure(
         try:
             checked[contender.name] = _check(contender, make_timer)
         except Exception as error:  # A peer may raise anything, even an AssertionError.
-            reason = _reason(error, contender.peer)
+            reason = reason_of(error, contender.peer)
             if not contender.peer:
                 raise OctavoFailedError(f"{contender.name} at {case.label}: {reason}") from error
             left_out[contender.name] = reason

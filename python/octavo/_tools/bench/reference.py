@@ -45,16 +45,23 @@ def _too_noisy(name: str, decibels: float, floor_db: float) -> WrongResultError:
 
 
 @torch.no_grad()
+def check_whole(name: str, result: Tensor, expected: Tensor, floor_db: float) -> float:
+    """The signal to noise in dB of a result whose rows may differ widely in size."""
+    _check_form(name, result, list(expected.shape))
+    decibels = _decibels(result.float() - expected, expected)
+    if not decibels >= floor_db:
+        raise _too_noisy(name, decibels, floor_db)
+    return decibels
+
+
+@torch.no_grad()
 def check_close(name: str, result: Tensor, expected: Tensor, floor_db: float) -> float:
     """The signal to noise in dB of a result that many operations led to.
 
     The whole is held to `floor_db`, and each row to a little less.
     """
-    _check_form(name, result, list(expected.shape))
+    decibels = check_whole(name, result, expected, floor_db)
     error = result.float() - expected
-    decibels = _decibels(error, expected)
-    if not decibels >= floor_db:
-        raise _too_noisy(name, decibels, floor_db)
     signal, noise = (rows.norm(dim=-1).flatten() for rows in (expected, error))
     allowed = signal.maximum(signal.mean()) * 10 ** ((_ROW_ALLOWANCE_DB - floor_db) / 20)
     if (outliers := ~(noise < allowed)).any():

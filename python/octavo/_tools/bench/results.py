@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from octavo._tools.bench.suite import GIGABYTES, Case, Decibels, Unit
+from octavo._tools.bench.suite import GIGABYTES, Case, Decibels, Predicted, Unit, is_called
 
 # From this many elements on, neither the launch nor the L2 cache decides a cast's time.
 LARGE_ELEMENTS = 32_000_000
-# Followed by a word, it stands in a comparison for the fastest peer with that word in its name.
+# In a comparison it stands for the fastest peer, or the fastest with the words that follow it.
 FASTEST = "fastest"
 
 
@@ -19,6 +19,7 @@ class Timing:
     """For the case's work done once, from each round."""
     signal_to_noise: Decibels
     saved_bytes: int | None = None
+    peak_bytes: int | None = None
 
     @property
     def median(self) -> float:
@@ -36,7 +37,8 @@ class Result:
     case: Case
     timings: dict[str, Timing]
     left_out: dict[str, str]
-    """Why each peer without a timing has none."""
+    """Why each contender without a timing has none."""
+    predicted: dict[str, Predicted] = field(default_factory=dict)
 
     def rate(self, name: str, unit: Unit) -> float:
         return self.case.work / self.timings[name].median / unit.work_per_second
@@ -47,11 +49,11 @@ class Result:
 
     def resolve(self, name: str) -> str:
         """The contender that a name of a comparison stands for."""
-        first, _, word = name.partition(" ")
+        first, _, rest = name.partition(" ")
         if first != FASTEST:
             return name
-        peers = (each.name for each in self.case.contenders if each.peer)
-        timed = (peer for peer in peers if peer in self.timings and word in peer.split())
+        peers = (each.name for each in self.case.contenders if each.peer and is_called(each, rest))
+        timed = (peer for peer in peers if peer in self.timings)
         return min(timed, key=lambda peer: self.timings[peer].median, default=name)
 
     def ratio(self, ours: str, peer: str) -> float | None:

@@ -36,12 +36,22 @@ class Trial:
     """How many times a call does the case's work."""
     saved_bytes: int | None = None
     """What its forward pass leaves for the backward pass, where that is measured."""
+    peak_bytes: int | None = None
+    """The most memory that a call needs beyond its inputs and gradients, where that is measured."""
     can_poison: bool = True
     """Whether to check it with new tensors full of NaN. That mode may recompile or change it."""
     can_capture: bool = True
     """Whether a CUDA graph can capture it. If not, it is timed by the wall clock."""
     surroundings: Callable[[], AbstractContextManager[object]] | None = None
     """A context to check and time it in, such as a competing kernel."""
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """What `advise` says of a contender's step."""
+
+    seconds: float
+    peak_bytes: int
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,11 @@ class Contender:
     """A peer that fails is left out. Any other failure ends the run."""
     precompilations: Sequence[Callable[[], None]] = ()
     """They fill a compiler's cache on disk for `prepare`. Each may run in another process."""
+    predict: Callable[[], Predicted] | None = None
+
+
+def is_called(contender: Contender, name: str) -> bool:
+    return {*name.split()} <= {*contender.name.split()}
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,11 @@ class Case:
         kept = [each for each in self.contenders if set(each.name.split()).isdisjoint(unwanted)]
         return replace(self, contenders=kept)
 
+    def only(self, wanted: Sequence[str]) -> "Case":
+        """Keeps the contenders that have all the words of one of those names."""
+        kept = [each for each in self.contenders if any(is_called(each, name) for name in wanted)]
+        return replace(self, contenders=kept)
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -93,6 +113,7 @@ class Unit:
 
 TERAFLOPS = Unit("TFLOP/s", 1e12)
 GIGABYTES = Unit("GB/s", 1e9)
+TOKENS = Unit("tokens/s", 1)
 
 
 @dataclass(frozen=True)
@@ -109,6 +130,8 @@ class Series:
     """Pairs of contenders: Octavo's, then the peer that it is like."""
     has_one_table: bool = False
     """Whether each comparison is a line of one table, which suits a single case."""
+    runs_apart: bool = False
+    """Whether its contenders can't share a process, and so run one after the other."""
     memory_bound: bool = False
     """Whether its work is in bytes, and Octavo's rates are also given as shares of the ceiling."""
     name: str | None = None
@@ -132,6 +155,8 @@ class Suite:
     unit: Unit = TERAFLOPS
     compilations_per_worker: int = 3
     """How many compilations take as long as starting a worker process."""
+    is_usual: bool = True
+    """Whether it runs when no suite is named."""
 
     @property
     def forms(self) -> str:

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from octavo._tools.bench.ceiling import CAST, ceiling_rate
 from octavo._tools.bench.results import (
+    FASTEST,
     LARGE_ELEMENTS,
     Result,
     Timing,
@@ -20,6 +21,7 @@ from octavo._tools.bench.results import (
 from octavo._tools.bench.suite import GIGABYTES, Series, Suite, Unit, words
 
 _ABSENT = "-"
+_YARDSTICK = "bf16 eager"
 
 
 def _figure(value: float) -> str:
@@ -107,6 +109,40 @@ def _standings(unit: Unit, result: Result, comparisons: Sequence[tuple[str, str]
     return table
 
 
+def _gibibytes(size: int | None) -> str:
+    return _ABSENT if size is None else _figure(size / 2**30)
+
+
+def _steps(unit: Unit, result: Result) -> Table:
+    """A line for each contender, with its speed beside eager bf16's and the fastest peer's."""
+    columns = "ms", unit.name, "spread", "beside\n bf16", "beside\n fastest", "peak\n GiB"
+    table = _table(result.case.label, *columns, "advise:\n speed", "\n GiB")
+    yardstick = result.predicted.get(_YARDSTICK)
+    for name, timing in result.timings.items():
+        own = result.predicted.get(name)
+        table.add_row(
+            name,
+            f" {_figure(timing.median * 1e3)}",
+            _figure(result.rate(name, unit)),
+            _spread(result, name),
+            _ratio(result, name, _YARDSTICK),
+            _ratio(result, name, FASTEST),
+            _gibibytes(timing.peak_bytes),
+            f"{yardstick.seconds / own.seconds:.2f}" if own and yardstick else _ABSENT,
+            _gibibytes(own and own.peak_bytes),
+        )
+    return table
+
+
+def _peaks(title: str, axes: str, results: Sequence[Result]) -> Group:
+    names = dict.fromkeys(name for result in results for name in result.timings)
+    table = _table(axes, *names)
+    for result in results:
+        peaks = {name: timing.peak_bytes for name, timing in result.timings.items()}
+        table.add_row(result.case.label, *(_gibibytes(peaks.get(name)) for name in names))
+    return Group(f"{title}: GiB beyond the inputs and gradients", table)
+
+
 def _predictions(axes: str, unit: Unit, results: Sequence[Result], ours: str, peer: str) -> Table:
     table = _table(axes, "octavo us", "peer us", "spread", "ratio", "predicted")
     for result in results:
@@ -159,7 +195,9 @@ def _left_out(title: str, results: Sequence[Result]) -> Group:
     for result in results:
         for name, reason in result.left_out.items():
             labels[name, reason].append(result.case.label)
-    lines = [f"{title}: peers that were not timed"]
+    ours = octavo_names(results)
+    who = "contenders" if any(name in ours for name, _ in labels) else "peers"
+    lines = [f"{title}: {who} that were not timed"]
     for (name, reason), cases in labels.items():
         where = "" if len(cases) == len(_entered(results, name)) else f" at {' and '.join(cases)}"
         lines.append(f"- {name}{where}: {reason}")
@@ -175,35 +213,40 @@ def series_tables(
         for ours in octavo_names(results):
             shown.add(ours)
             yield Group(f"{title}: {ours}", _shares(axes, results, ours, ceiling))
-    if series.has_one_table:
-        unit = suite.unit_of(series)
+    unit = suite.unit_of(series)
+    if series.runs_apart:
+        yield Group(title, *(_steps(unit, result) for result in results))
+    elif series.has_one_table:
         yield Group(title, *(_standings(unit, result, series.comparisons) for result in results))
-    for ours, peer in () if series.has_one_table else series.comparisons:
+    for ours, peer in () if series.has_one_table or series.runs_apart else series.comparisons:
         entered = _entered(results, ours)
         # Without its peer, a table is of use only if no other has Octavo's times.
         if entered and (ours not in shown or summarize(results, ours, peer)):
             shown.add(ours)
             tabulate = _predictions if entered[0].case.predicted_ratio else _comparison
             rows = _entered(entered, peer) or entered
-            table = tabulate(axes, suite.unit_of(series), rows, ours, peer)
+            table = tabulate(axes, unit, rows, ours, peer)
             yield Group(f"{title}: {ours} beside {peer}", table)
     timings = [timing for result in results for timing in result.timings.values()]
     if saving := [each for each in results if any(t.saved_bytes for t in each.timings.values())]:
         yield _saved_memory(title, axes, saving)
+    if not series.runs_apart and any(timing.peak_bytes for timing in timings):
+        yield _peaks(title, axes, results)
     if any(timing.signal_to_noise for timing in timings):
         yield _signal_to_noise(title, results)
     if any(result.left_out for result in results):
         yield _left_out(title, results)
 
 
+def timing_line(name: str, timing: Timing) -> str:
+    saved = f"and {_figure(timing.saved_bytes / 2**20)} MiB" if timing.saved_bytes else None
+    peak = f"with a peak of {_gibibytes(timing.peak_bytes)} GiB" if timing.peak_bytes else None
+    return words(name, f"{_figure(timing.median * 1e6)} us", saved, peak)
+
+
 def result_line(result: Result) -> str:
     """A case's medians, for a run that may be stopped before it prints its tables."""
-
-    def entry(name: str, timing: Timing) -> str:
-        saved = f"and {_figure(timing.saved_bytes / 2**20)} MiB" if timing.saved_bytes else None
-        return words(name, f"{_figure(timing.median * 1e6)} us", saved)
-
-    return ", ".join(entry(*item) for item in result.timings.items())
+    return ", ".join(timing_line(*item) for item in result.timings.items())
 
 
 def ceiling_line(ceiling: Result) -> str:

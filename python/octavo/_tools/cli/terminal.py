@@ -69,6 +69,15 @@ def check_option(command: str, name: str, given: str, allowed: Collection[str]) 
         fail(command, f"{name} is '{given}', but must be {one_of(tuple(allowed))}")
 
 
+def check_range(command: str, name: str, value: int, most: int) -> None:
+    if not 1 <= value <= most:
+        fail(command, f"{name} is {value}, but must be 1 to {most}")
+
+
+def json_text(document: object) -> str:
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
 def print_json(document: object) -> None:
     if _rank() == 0:
-        print(json.dumps(document, indent=2, allow_nan=False))
+        print(json_text(document))

@@ -13,6 +13,7 @@ from octavo._tools.bench.suites import (
     optimizer,
     quantize,
     sparse,
+    step,
 )
 
 SUITES = {
@@ -23,6 +24,7 @@ SUITES = {
         grid,
         model,
         layers,
+        step,
         experts,
         sparse,
         graph,

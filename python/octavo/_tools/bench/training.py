@@ -1,0 +1,198 @@
+"""A whole training step of one of transformers' language models, as each contender runs it."""
+
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+import octavo
+from octavo._models import transformers_internals as internals
+from octavo._models.advise import advice_for
+from octavo._models.checkpoint.skeleton import config_class
+from octavo._models.convert import anatomy
+from octavo._models.convert.scope_costs import outermost_scopes
+from octavo._tools.bench.compiling import model_compiler
+from octavo._tools.bench.step_check import StepCheck
+from octavo._tools.bench.suite import Predicted, Trial
+from octavo._tools.bench.timers import Outputs
+from octavo._tools.bench.workloads import Workload
+from octavo._tools.fine_tuning import with_lora
+
+LEARNING_RATE = 1e-5
+# Enough that no step sees a batch that the model has learned.
+_BATCHES = 64
+# A trained adapter's second matrix isn't zero, and zeros would leave its first without a gradient.
+_ADAPTER_DEVIATION = 0.01
+_SHALLOW_VOCABULARY = 256
+_ATTENTION_GAIN = 1 / 32
+_LATER_LAYERS_GAIN = 1 / 2
+
+
+@dataclass(frozen=True)
+class Task:
+    workload: Workload
+    device: torch.device
+    adapt: Callable[[Any], Any]
+    """Changes the model before it gets its adapters."""
+    floor_db: float
+    recipe: str = "rowwise"
+    optimizer: str = "torch"
+    is_compiled: bool = False
+
+
+def _config(workload: Workload) -> Any:
+    """Without dropout, which no check could follow."""
+    config = config_class(dict(workload.fields)).from_dict(dict(workload.fields))
+    for name, value in config.to_dict().items():
+        if type(value) is float and ("dropout" in name or "pdrop" in name):
+            setattr(config, name, 0.0)
+    config.use_cache = False
+    return config
+
+
+@torch.no_grad()
+def _damp(model: Any) -> None:
+    """Makes a random model pass its tokens on as a trained one does. Its data stays as random.
+
+    At full size, random attention makes all tokens alike, so that a router sends them to the same
+    few experts. And random layers amplify any rounding, until no gradient can be checked.
+    """
+    for attention in anatomy.attentions(list(model.modules())):
+        anatomy.output_projection(attention).get_parameter("weight").mul_(_ATTENTION_GAIN)
+    for layer in itertools.islice(_decoder_layers(model), 1, None):
+        for matrix in (each for each in layer.parameters() if each.ndim > 1):
+            matrix.mul_(_LATER_LAYERS_GAIN)
+
+
+def build(workload: Workload, device: torch.device, adapt: Callable[[Any], Any]) -> Any:
+    """The weights are drawn on the device, and are the same at each call."""
+    torch.manual_seed(0)
+    with device:
+        model = import_module("transformers").AutoModelForCausalLM.from_config(
+            _config(workload), dtype=torch.bfloat16, trust_remote_code=False
+        )
+    _damp(model)
+    model = adapt(model)
+    if workload.is_checkpointed:
+        internals.enable_checkpointing(model)
+    if workload.lora_rank is not None:
+        model = with_lora(model, workload.lora_rank)
+        torch.manual_seed(0)
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            torch.nn.init.normal_(parameter, std=_ADAPTER_DEVIATION)
+    return model.train()
+
+
+def _language_model(model: Any) -> Any:
+    """From within peft's wrapper."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def _decoder_layers(model: Any) -> Iterator[Module]:
+    return outermost_scopes(_language_model(model).base_model)
+
+
+def _batches(model: Any, task: Task) -> Tensor:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(vocabulary, (_BATCHES, *task.workload.shape), generator=generator)
+    return ids.to(task.device)
+
+
+def _autocast(task: Task) -> torch.autocast:
+    """peft's adapters are in float32."""
+    return torch.autocast(task.device.type, torch.bfloat16, task.workload.lora_rank is not None)
+
+
+def _loss(task: Task, model: Any, ids: Tensor) -> Tensor:
+    with _autocast(task):
+        loss: Tensor = model(input_ids=ids, labels=ids).loss
+    return loss
+
+
+def _optimizer(name: str, model: Module) -> torch.optim.Optimizer:
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if name == "torch":
+        return torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+    return octavo.optim.AdamW(trained, LEARNING_RATE, step_in_backward=name == "octavo-in-backward")
+
+
+def _expect(task: Task) -> tuple[Tensor, StepCheck]:
+    """The batches, and a check by the plain model, which is gone when this returns."""
+    plain = build(task.workload, task.device, lambda model: model)
+    # The reference has to fit wherever the leanest contender does.
+    if _language_model(plain).supports_gradient_checkpointing:
+        internals.enable_checkpointing(_language_model(plain))
+    batches = _batches(plain, task)
+    losses = (_loss(task, plain, sequence) for sequence in batches[0].split(1))
+    return batches, StepCheck(plain, losses, task.floor_db)
+
+
+def trial(task: Task) -> Trial:
+    batches, check = _expect(task)
+    _release_memory(task.device)
+    model = build(task.workload, task.device, task.adapt)
+    _release_memory(task.device)
+    if task.is_compiled:
+        for layer in _decoder_layers(model):
+            layer.compile(**model_compiler())
+        inner = _language_model(model)
+        inner.loss_function = torch.compile(inner.loss_function, **model_compiler())
+    check.watch(model)
+    optimizer, ids = _optimizer(task.optimizer, model), itertools.cycle(batches)
+
+    def step() -> Outputs:
+        loss = _loss(task, model, next(ids))
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        optimizer.zero_grad()
+        return (loss.detach(),)
+
+    return Trial([step], check)
+
+
+def _release_memory(device: torch.device) -> None:
+    """A model has cycles of references, so dropping it doesn't free it."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def precompile(task: Task) -> None:
+    """Fills the compiler's cache from a shallow model that has each kind of layer."""
+    kinds = getattr(_config(task.workload), "layer_types", None)
+    # The first layer's input may need no gradient, which makes its graph another.
+    shallow: dict[str, object] = {"num_hidden_layers": 2}
+    if kinds is not None:
+        kinds = [kinds[0], *dict.fromkeys(kinds)]
+        shallow = {"num_hidden_layers": len(kinds), "layer_types": kinds}
+    workload = task.workload.with_fields(
+        **shallow, vocab_size=_SHALLOW_VOCABULARY, pad_token_id=None
+    )
+    torch.compiler.reset()
+    with torch.cuda.device(task.device if task.device.type == "cuda" else -1):
+        model = build(workload, task.device, task.adapt)
+        for layer in _decoder_layers(model):
+            layer.compile(**model_compiler(fills_cache=True))
+        with _autocast(task):
+            model(input_ids=_batches(model, task)[0])
+    del model
+    _release_memory(task.device)
+
+
+def predict(task: Task, is_converted: bool, adapt: Callable[[Any], Any]) -> Predicted:
+    """`adapt` is what a user does to the model before asking `advise`."""
+    batch, length = task.workload.shape
+    model = build(task.workload, torch.device("meta"), adapt)
+    step = advice_for(model, task.recipe, tokens=batch * length, length=length).steps[
+        task.optimizer
+    ]
+    if is_converted:
+        return Predicted(step.seconds, step.peak.total)
+    return Predicted(step.bf16_seconds, step.bf16_peak.total)
