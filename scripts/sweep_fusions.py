@@ -5,6 +5,7 @@ PyTorch at most three elementwise operators going forward. Given labels, its los
 if that runs as `linear_cross_entropy` and the logits are never computed.
 """
 
+import contextlib
 import copy
 import importlib
 import sys
@@ -127,9 +128,11 @@ class _HeadProducts(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def _loss_step(model: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+def _loss_step(model: Any, inputs: dict[str, Any], watcher: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Only the forward pass is watched: backward keeps so few logits rather than the weight."""
     torch.manual_seed(0)
-    outputs = model(**inputs)
+    with watcher:
+        outputs = model(**inputs)
     outputs.loss.backward()
     return outputs, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
@@ -142,17 +145,18 @@ def _check_loss(model_type: str) -> str:
         plain.config.use_cache = False
         model = copy.deepcopy(plain)
         head = model.get_output_embeddings()
-        inputs["labels"] = inputs.get("decoder_input_ids", inputs["input_ids"])
+        inputs["labels"] = inputs[
+            "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
+        ]
         counter = _HeadProducts(head.weight)
-        exact, exact_gradients = _loss_step(plain, inputs)
+        exact, exact_gradients = _loss_step(plain, inputs, contextlib.nullcontext())
     # Not every model has a head, or takes its input for labels.
     except Exception as error:
         return f"absent: {described(error)}"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         octavo.convert(model, force=True, filter=lambda layer, _: layer is head)
-    with counter:
-        outputs, gradients = _loss_step(model, inputs)
+    outputs, gradients = _loss_step(model, inputs, counter)
     if not (outputs.loss - exact.loss).abs() <= _LOSS_ERROR * exact.loss.abs():
         return f"wrong: the loss is {outputs.loss:.4f}, and {exact.loss:.4f} in the plain model"
     if gradients.keys() != exact_gradients.keys():
