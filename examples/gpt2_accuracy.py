@@ -175,7 +175,10 @@ def main() -> None:
 
     # Dropout stays off throughout, so that the two models differ in their arithmetic alone.
     plain = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    converted = octavo.convert(copy.deepcopy(plain), force=True)
+    # The emulation covers the layers in the blocks, so the head is left alone.
+    converted = octavo.convert(
+        copy.deepcopy(plain), filter=lambda layer, _: isinstance(layer, Conv1D), force=True
+    )
 
     before = perplexities(plain, converted, held_out)
     print_perplexities(f"Perplexity of {MODEL} on {held_out.numel()} held-out tokens", before)

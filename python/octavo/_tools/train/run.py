@@ -61,7 +61,10 @@ def build_model(settings: Settings, precision: Precision, device: torch.device) 
     if settings.optimizer == "octavo":
         model.bfloat16()
     pruning.use_sparse_mlps(model.layers)
-    return octavo.convert(model, settings.recipe, force=True)
+    # A head of bytes has too few logits to gain from fusing with its loss.
+    return octavo.convert(
+        model, settings.recipe, filter=lambda layer, _: layer is not model.lm_head, force=True
+    )
 
 
 def _build_optimizer(
