@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import octavo
-from octavo._tools.bench import apart, training
+from octavo._tools.bench import apart, compiling, training
 from octavo._tools.bench.harness import DOES_NOT_FIT
 from octavo._tools.bench.suite import Contender
 from octavo._tools.bench.suites import step
@@ -90,6 +90,17 @@ def test_on_a_gpu_the_peers_are_all_there_and_can_go_to_another_process():
     peers = [each.name for each in contenders if each.peer]
     assert peers == ["bf16 eager", "liger eager", "bf16 compiled", "torchao compiled"]
     assert [each.name for each in contenders[:2]] == ["octavo eager", "octavo compiled"]
+
+
+def test_checkpointed_layers_share_one_compiled_graph(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(compiling, "_inductor", lambda graph, _: graphs.append(graph) or graph)
+    workload = Workload(TINY | {"num_hidden_layers": 3}, (1, 8), is_checkpointed=True)
+    task = training.Task(workload, CPU, step.to_bf16, 8, is_compiled=True)
+    timing = apart.time_here(Contender("bf16", partial(training.trial, task)), CPU)
+    assert not isinstance(timing, str), timing
+    layer, loss = graphs
+    assert ("checkpoint" in layer.code, "cross_entropy" in loss.code) == (True, True)
 
 
 def without_gradient(model):

@@ -68,17 +68,30 @@ def fill_cache(function: Callable[..., Outputs], *arguments: object) -> None:
         _compile(function, compile_only)(*arguments)
 
 
-def _cache_only(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., object]:
-    _inductor(graph, inputs)
-    return graph.forward
+class ModelCompiler:
+    """Compiles the parts of a model, whose graphs may break as a user's do."""
+
+    def __init__(self, fills_cache: bool = False) -> None:
+        """With `fills_cache` its graphs run eagerly, for the reason that `fill_cache` gives."""
+        self._fills_cache = fills_cache
+        self.graphs = 0
+        self.arguments: dict[str, Any] = {"dynamic": False, "backend": self._backend}
+        """For `torch.compile`."""
+
+    def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        self.graphs += 1
+        compiled = _inductor(graph, inputs)
+        return graph.forward if self._fills_cache else compiled
 
 
-def model_compiler(fills_cache: bool = False) -> dict[str, Any]:
-    """`torch.compile`'s arguments for the parts of a model, whose graphs may break as a user's do.
+def without_eager_fallbacks() -> Any:
+    """A context in which Dynamo doesn't quietly leave a layer uncompiled.
 
-    With `fills_cache`, graphs are compiled but run eagerly, for the reason that `fill_cache` gives.
+    It would after too many recompilations, and in a checkpoint, where transformers sets a variable.
     """
-    return {"dynamic": False, "backend": _cache_only if fills_cache else _inductor}
+    return torch._dynamo.config.patch(
+        fail_on_recompile_limit_hit=True, skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    )
 
 
 def run_in_workers(jobs: Sequence[Callable[[], None]], jobs_per_worker: int) -> None:

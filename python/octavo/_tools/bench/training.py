@@ -17,9 +17,9 @@ from octavo._models.advise import advice_for
 from octavo._models.checkpoint.skeleton import config_class
 from octavo._models.convert import anatomy
 from octavo._models.convert.scope_costs import outermost_scopes
-from octavo._tools.bench.compiling import model_compiler
+from octavo._tools.bench.compiling import ModelCompiler, without_eager_fallbacks
 from octavo._tools.bench.step_check import StepCheck
-from octavo._tools.bench.suite import Predicted, Trial
+from octavo._tools.bench.suite import Decibels, Predicted, Trial
 from octavo._tools.bench.timers import Outputs
 from octavo._tools.bench.workloads import Workload
 from octavo._tools.fine_tuning import with_lora
@@ -134,16 +134,17 @@ def _expect(task: Task) -> tuple[Tensor, StepCheck]:
     return batches, StepCheck(plain, losses, task.floor_db)
 
 
+def _compile_layers(model: Any, compiler: ModelCompiler) -> ModelCompiler:
+    for layer in _decoder_layers(model):
+        layer.compile(**compiler.arguments)
+    return compiler
+
+
 def trial(task: Task) -> Trial:
     batches, check = _expect(task)
     _release_memory(task.device)
     model = build(task.workload, task.device, task.adapt)
     _release_memory(task.device)
-    if task.is_compiled:
-        for layer in _decoder_layers(model):
-            layer.compile(**model_compiler())
-        inner = _language_model(model)
-        inner.loss_function = torch.compile(inner.loss_function, **model_compiler())
     check.watch(model)
     optimizer, ids = _optimizer(task.optimizer, model), itertools.cycle(batches)
 
@@ -154,7 +155,17 @@ def trial(task: Task) -> Trial:
         optimizer.zero_grad()
         return (loss.detach(),)
 
-    return Trial([step], check)
+    if not task.is_compiled:
+        return Trial([step], check)
+    compiler, inner = _compile_layers(model, ModelCompiler()), _language_model(model)
+    inner.loss_function = torch.compile(inner.loss_function, **ModelCompiler().arguments)
+
+    def check_compiled(outputs: Outputs) -> Decibels:
+        if not compiler.graphs:
+            raise RuntimeError("torch.compile left the layers in eager mode")
+        return check(outputs)
+
+    return Trial([without_eager_fallbacks()(step)], check_compiled)
 
 
 def _release_memory(device: torch.device) -> None:
@@ -178,9 +189,8 @@ def precompile(task: Task) -> None:
     torch.compiler.reset()
     with torch.cuda.device(task.device if task.device.type == "cuda" else -1):
         model = build(workload, task.device, task.adapt)
-        for layer in _decoder_layers(model):
-            layer.compile(**model_compiler(fills_cache=True))
-        with _autocast(task):
+        _compile_layers(model, ModelCompiler(fills_cache=True))
+        with _autocast(task), without_eager_fallbacks():
             model(input_ids=_batches(model, task)[0])
     del model
     _release_memory(task.device)
