@@ -3,6 +3,7 @@
 Each is looked up when it is called, so a release that drops one breaks a feature, not the import.
 """
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,6 +51,19 @@ def enable_checkpointing(model: Any) -> None:
 
 def has_peft_adapters(model: object) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def parameter_wrapper() -> Any:
+    """The class by which LoRA adapts `target_parameters`, if peft is installed."""
+    try:
+        return getattr(importlib.import_module("peft.tuners.lora.layer"), "ParamWrapper", None)
+    except ImportError:
+        return None
+
+
+def updates_rows_by_b(wrapper: object) -> bool:
+    """Whether each stored matrix of a stack gains B A, and not its transpose."""
+    return getattr(wrapper, "_did_swap_in_out_features", False)
 
 
 def from_config(kind: Any, config: object, **options: object) -> Any:

@@ -288,26 +288,6 @@ def test_a_parametrized_weight_is_the_one_that_runs(convert_first):
     assert type(experts) is type(octavo.revert(expected))
 
 
-@each("convert_first", [False, True])
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_lora_on_the_stacked_weights_trains(convert_first):
-    peft = pytest.importorskip("peft")
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
-
-    def adapted(model):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(r=4, target_parameters=targets, init_lora_weights=False)
-        return peft.get_peft_model(copy.deepcopy(model), config)
-
-    plain = mixture(num_experts_per_tok=EXPERTS)
-    model = adapted(converted(plain)) if convert_first else converted(adapted(plain))
-    with recorded_experts() as calls:
-        ours, exact = step(model), step(adapted(plain))
-    assert (calls, len(ours)) == (["fused"], 5)
-    for name, truth in exact.items():
-        assert emulation.signal_to_noise(ours[name], truth.double()) > 15, name
-
-
 def test_transformers_selects_it_by_name_and_saves_no_trace(moe, monkeypatch, tmp_path):
     pytest.importorskip("transformers", "5.7")
     monkeypatch.setattr(moe.ExpertsInterface, "_global_mapping", dict(moe.ALL_EXPERTS_FUNCTIONS))

@@ -48,9 +48,15 @@ class _Experts(torch.nn.Module):
     recipe: str
 
     def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        adapters: Any = (),
     ) -> torch.Tensor:
-        return dispatched.forward(self, hidden_states, top_k_index, top_k_weights, self.recipe)
+        return dispatched.forward(
+            self, hidden_states, top_k_index, top_k_weights, self.recipe, adapters
+        )
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), f"recipe={self.recipe!r}")))
@@ -101,8 +107,7 @@ def _fp8_bases(original: type) -> tuple[type, ...]:
             return original, fp8
     if not has_gate_method(original):
         return _Conv1D, original
-    # This may be a process that only unpickles the module.
-    dispatched.recognize()
+    dispatched.prepare()
     return _Experts, original
 
 

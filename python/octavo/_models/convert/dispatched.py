@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from octavo._layers import moe
 from octavo._layers.weight import Weight
 from octavo._models import transformers_internals as internals
+from octavo._models.convert.expert_adapters import Adapter, pass_adapters
 from octavo._models.transformers_version import require_transformers
 from octavo.nn._fusion import activations
 from octavo.nn._fusion_guards import is_watched, runs_fused
@@ -47,6 +49,12 @@ def recognize() -> None:
     for name, option in inspect.signature(home.use_experts_implementation).parameters.items():
         if name not in _KNOWN_OPTIONS:
             _UNKNOWN_OPTIONS[name] = option.default
+
+
+def prepare() -> None:
+    """Before any experts run in FP8. This may be a process that only unpickles them."""
+    recognize()
+    pass_adapters(_fp8_stacks)
 
 
 def is_dispatcher(forward: Any) -> bool:
@@ -123,12 +131,25 @@ def has_halves(module: Any) -> bool:
     return _has(module, "has_gate", True) and _has(module, "is_concatenated", True)
 
 
-def forward(module: Any, x: Tensor, indices: Tensor, weights: Tensor, recipe: str) -> Tensor:
+def _fp8_stacks(module: Any) -> tuple[str, ...]:
+    """Converted and frozen experts have a `recipe`, if only None."""
+    is_fp8 = hasattr(module, "recipe") or is_selected(module)
+    return weight_names(module) if internals.has_gate_method(type(module)) and is_fp8 else ()
+
+
+def forward(
+    module: Any,
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    recipe: str,
+    adapters: Sequence[Adapter],
+) -> Tensor:
     # Each is read once, because a parametrization computes it at each read.
     up, down = (getattr(module, name) for name in weight_names(module))
     if is_transposed(module):
         up, down = up.mT, down.mT
-    return forward_with(module, up, down, x, indices, weights, recipe)
+    return forward_with(module, up, down, x, indices, weights, recipe, adapters)
 
 
 def forward_with(
@@ -138,15 +159,12 @@ def forward_with(
     x: Tensor,
     indices: Tensor,
     weights: Tensor,
-    recipe: str = "rowwise",
-    updates: dict[str, Tensor] | None = None,
+    recipe: str,
+    adapters: Sequence[Adapter],
 ) -> Tensor:
-    """The result has the dtype of `x`, under autocast too, as transformers' own has.
-
-    `updates` are added to frozen weights, by their names, each through a product of its own.
-    """
+    """The result has the dtype of `x`, under autocast too, as transformers' own has."""
     is_gated = _has(module, "has_gate", True)
-    activation = None if updates else _fused_activation(module)
+    activation = None if adapters else _fused_activation(module)
     if runs_fused(module, activation is not None) and activation is not None:
         y = moe.gated_experts(x, up, down, indices, weights, activation=activation, recipe=recipe)
         return y.to(x.dtype)
@@ -156,8 +174,9 @@ def forward_with(
 
     def project(rows: Tensor, weight: Weight, name: str, offsets: Tensor) -> Tensor:
         y = moe.apply_grouped(rows, weight, offsets, biases.get(name), recipe)
-        if updates and name in updates:
-            y = y + moe.apply_grouped(rows, updates[name].to(rows.dtype), offsets)
+        for adapter in adapters:
+            if adapter.stack == name:
+                y = y + adapter(rows, offsets)
         return y
 
     def experts(rows: Tensor, offsets: Tensor) -> Tensor:
@@ -173,7 +192,11 @@ def forward_with(
 
 
 def _implementation(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Sequence[Adapter] = (),
 ) -> Tensor:
     if hasattr(self, REVERTED):
         plain = sys.modules[internals.EXPERTS].ALL_EXPERTS_FUNCTIONS["grouped_mm"]
@@ -184,7 +207,7 @@ def _implementation(
             f"octavo: {type(self).__name__} sets {option}, an option of transformers that this "
             "release of Octavo doesn't know; choose another experts_implementation"
         )
-    return forward(self, hidden_states, top_k_index, top_k_weights, "rowwise")
+    return forward(self, hidden_states, top_k_index, top_k_weights, "rowwise", adapters)
 
 
 def register_experts() -> None:
@@ -194,5 +217,5 @@ def register_experts() -> None:
     """
     require_transformers("register_experts")
     home = importlib.import_module(internals.EXPERTS)
-    recognize()
+    prepare()
     home.ALL_EXPERTS_FUNCTIONS.register(NAME, _implementation)

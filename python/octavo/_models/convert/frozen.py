@@ -15,7 +15,8 @@ from octavo._layers import moe
 from octavo._layers.linear import frozen_linear
 from octavo._layers.weight import FROZEN_DTYPE, FrozenWeight
 from octavo._models import transformers_internals as internals
-from octavo._models.convert import adapters, classes, dispatched, pretrained
+from octavo._models.convert import classes, dispatched, pretrained
+from octavo._models.convert.adapters import refusal
 from octavo._ops.granularities import Granularity
 from octavo.nn import _fusion_guards, _plain_experts
 from octavo.nn._fusion.scope import fused_linear
@@ -92,7 +93,7 @@ class Frozen(torch.nn.Module):
     def _codes_without_parameter(self, name: str) -> Any:
         """Wrappers of a module may leave only an attribute of a parameter."""
         if parametrize.is_parametrized(self, name):
-            raise adapters.refusal(name)
+            raise refusal(name)
         return getattr(self, name)
 
     def _scale_names(self) -> list[str]:
@@ -219,24 +220,12 @@ class _GatedExperts(Frozen):
 
 
 class _Experts(Frozen):
-    parametrizations: Any
-
-    def _codes_without_parameter(self, name: str) -> Any:
-        is_adapted = adapters.update_of(self, name) is not None
-        return self.parametrizations[name].original if is_adapted else getattr(self, name)
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        names = dispatched.weight_names(self)
-        up, down = map(self._weight, names)
-        updates = {
-            name: self._layouts[name].transposed(update)
-            for name in names
-            if name not in self._parameters
-            and (update := adapters.update_of(self, name)) is not None
-        }
-        return dispatched.forward_with(
-            self, up, down, hidden_states, top_k_index, top_k_weights, updates=updates
-        )
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Any = ()
+    ) -> Tensor:
+        up, down = map(self._weight, dispatched.weight_names(self))
+        routing = top_k_index, top_k_weights
+        return dispatched.forward_with(self, up, down, hidden_states, *routing, "rowwise", adapters)
 
 
 _KINDS: dict[type, type] = {
@@ -252,9 +241,8 @@ def frozen_class(original: type) -> type:
     kind = next((kind for plain, kind in _KINDS.items() if issubclass(original, plain)), None)
     if kind is None:
         kind = _Experts if internals.has_gate_method(original) else _Conv1D
-        # This may be a process that only unpickles the module.
-        dispatched.recognize()
-        adapters.allow_lora_on_experts()
+    if kind is _Experts:
+        dispatched.prepare()
     frozen: Any = classes.derive(original, (kind, original), frozen_class, {})
     if original is torch.nn.Linear:
         _fusion_guards.KNOWN_FORWARDS[frozen] = frozen.forward
