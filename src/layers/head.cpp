@@ -138,7 +138,8 @@ class HeadPass {
   }
 
   View find_logits(const View& rows) const {
-    const View logits = pass_.take_codes(weight_.dtype, {1, rows.shape.rows, vocabulary()});
+    // Trained logits lie near 30, where bfloat16's steps of 1/8 would bias the loss upwards.
+    const View logits = pass_.take_codes(DType::float16, {1, rows.shape.rows, vocabulary()});
     const Call::Scope scope(pass_);
     const Operand x{in_half_precision(pass_, rows, weight_.dtype)};
     const auto multiply_columns = [&](std::int64_t first, std::int64_t count) {
@@ -210,7 +211,7 @@ void differentiate_reduced_loss(const ReducedLoss& saved, const float* incoming,
     const View of_sum = (saved.of_sum.*member).value_or(View{});
     call.check().float_view("a saved gradient", of_sum);
     call.check().output("a gradient", *out, of_sum.shape);
-    convert(call, {of_sum, *out, {incoming, saved.gradient_factor}});
+    convert(call, {.from = of_sum, .to = *out, .factors = {incoming, saved.gradient_factor}});
   }
 }
 

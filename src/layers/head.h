@@ -19,7 +19,7 @@ struct Head {
   Targets targets;
   double label_smoothing = 0;
   LogitTransform transform;
-  DType dtype = DType::bfloat16;  ///< the layer's own, which decides the logits'
+  DType dtype = DType::bfloat16;  ///< the layer's own, which decides the operands'
 };
 
 /// Of any float dtypes. No work is spent on one that is absent.

@@ -11,7 +11,7 @@ namespace octavo {
 
 /// A chunk of tokens.
 struct Logits {
-  /// Not empty, in 16 bits. Its rows are aligned, and padded with anything to whole chunks of 8.
+  /// Not empty, in float16. Its rows are aligned, and padded with anything to whole chunks of 8.
   View values;
   LogitTransform transform;
   Smoothing smoothing;

@@ -19,8 +19,8 @@ struct Parameters {
 };
 
 /// `columns` of the patch lie in the vocabulary, from `first_column` on.
-template <bool Caps, typename In>
-__device__ Patch<BFloat16> differentiate(const Patch<In>& x, const Logits& logits,
+template <bool Caps>
+__device__ Patch<BFloat16> differentiate(const Patch<Float16>& x, const Logits& logits,
                                          const TokenSoftmax* softmaxes, int first_column,
                                          int columns) {
   Patch<BFloat16> gradient;
@@ -38,7 +38,7 @@ __device__ Patch<BFloat16> differentiate(const Patch<In>& x, const Logits& logit
 }
 
 /// The tanh of a cap takes the registers of a third block.
-template <typename In, bool Caps>
+template <bool Caps>
 __global__ void __launch_bounds__(kTileThreads, Caps ? 2 : 3)
     cast_logit_gradient_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ TileFormsMemory shared;
@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(kTileThreads, Caps ? 2 : 3)
   const auto first_column = static_cast<int>(PatchIndex::own().origin(tile.read).column);
 
   wait_for_earlier_kernels();
-  const Patch<In> x = Patch<In>::template load<true>(parameters.values, tile.read);
-  Patch<In>::prefetch(parameters.values, parameters.walk.ahead<false>().read);
+  const Patch<Float16> x = Patch<Float16>::load<true>(parameters.values, tile.read);
+  Patch<Float16>::prefetch(parameters.values, parameters.walk.ahead<false>().read);
   reset_counters(parameters.reset);
   if (threadIdx.x < kTileLength) {
     // Rows below the chunk count as ignored, and so come out as zeros.
@@ -74,11 +74,8 @@ void cast_logit_gradient(const LogitGradientJob& job, cudaStream_t stream) {
       TileForms(std::span(job.forms.data(), job.form_count), job.tile_column_sums), job.reset,
       TileWalk(values.shape, {})};
   const Grid grid{.blocks = parameters.walk.order().tiles(), .threads = kTileThreads};
-  visit_half(values.dtype, [&]<typename In>(In) {
-    job.logits.transform.visit([&]<bool Caps>() {
-      launch(cast_logit_gradient_kernel<In, Caps>, grid, stream, parameters);
-    });
-  });
+  job.logits.transform.visit(
+      [&]<bool Caps>() { launch(cast_logit_gradient_kernel<Caps>, grid, stream, parameters); });
 }
 
 }  // namespace octavo::cuda

@@ -35,8 +35,8 @@ struct RunningSoftmax {
   }
 
   /// Adds the first `count` values.
-  template <bool Caps, typename In>
-  __device__ void add(const Chunk<In>& chunk, LogitTransform transform, int count) {
+  template <bool Caps>
+  __device__ void add(const Chunk<Float16>& chunk, LogitTransform transform, int count) {
     float logits[kChunkLength];
     float highest = largest;
 #pragma unroll
@@ -54,15 +54,17 @@ struct RunningSoftmax {
   }
 };
 
-template <bool Caps, typename In>
-__device__ RunningSoftmax scan_row(const In* row, int columns, LogitTransform transform) {
+template <bool Caps>
+__device__ RunningSoftmax scan_row(const Float16* row, int columns, LogitTransform transform) {
   const int chunks = columns / kChunkLength;
-  const auto load = [&](int chunk) { return Chunk<In>::load_aligned(row + chunk * kChunkLength); };
+  const auto load = [&](int chunk) {
+    return Chunk<Float16>::load_aligned(row + chunk * kChunkLength);
+  };
   RunningSoftmax own;
 #pragma unroll 1
   for (int first = static_cast<int>(threadIdx.x); first < chunks;
        first += kLoadsInFlight * kThreads) {
-    Chunk<In> loaded[kLoadsInFlight];
+    Chunk<Float16> loaded[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       if (first + i * kThreads < chunks) loaded[i] = load(first + i * kThreads);
@@ -77,7 +79,7 @@ __device__ RunningSoftmax scan_row(const In* row, int columns, LogitTransform tr
   return own;
 }
 
-template <typename In, bool Caps>
+template <bool Caps>
 __global__ void __launch_bounds__(kThreads)
     find_token_losses_kernel(const __grid_constant__ TokenLossJob job) {
   __shared__ RowReduction<Largest> row_largest;
@@ -85,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ RowReduction<Sum> row_total;
   const Logits& logits = job.logits;
   const std::int64_t row = blockIdx.x;
-  const In* const values = logits.values.at<In>(0, row, 0);
+  const Float16* const values = logits.values.at<Float16>(0, row, 0);
   const auto vocabulary = static_cast<int>(logits.values.shape.columns);
 
   wait_for_earlier_kernels();
@@ -106,12 +108,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void find_token_losses(const TokenLossJob& job, cudaStream_t stream) {
-  const View& values = job.logits.values;
-  visit_half(values.dtype, [&]<typename In>(In) {
-    job.logits.transform.visit([&]<bool Caps>() {
-      launch(find_token_losses_kernel<In, Caps>, {.blocks = values.shape.rows, .threads = kThreads},
-             stream, job);
-    });
+  job.logits.transform.visit([&]<bool Caps>() {
+    launch(find_token_losses_kernel<Caps>,
+           {.blocks = job.logits.values.shape.rows, .threads = kThreads}, stream, job);
   });
 }
 

@@ -158,9 +158,16 @@ def test_a_bias_may_mask_classes(device):
 
 
 def test_a_large_common_logit_costs_no_accuracy(device):
-    x, weight = torch.ones(3, 8, device=device), torch.full((1000, 8), 2.0**24, device=device)
+    x, weight = torch.ones(3, 8, device=device), torch.full((1000, 8), 2.0**12, device=device)
     loss = octavo.linear_cross_entropy(x, weight, torch.arange(3, device=device))
     assert loss.item() == pytest.approx(torch.tensor(1000.0).log().item(), rel=1e-6)
+
+
+def test_a_logit_beyond_float16_gives_nan_unless_it_is_capped(device):
+    x, weight = torch.ones(1, 8, device=device), torch.eye(8, device=device) * 1e5
+    weight[1:], target = 0, torch.tensor([3], device=device)
+    assert octavo.linear_cross_entropy(x, weight, target).isnan()
+    assert octavo.linear_cross_entropy(x, weight, target, softcap=30).item() == pytest.approx(30)
 
 
 @each("reduction", REDUCTIONS)

@@ -58,10 +58,10 @@ def exact_head(tensors, **options):
 
 
 def _loss_bound(tensors, logit_scale=1.0, reduction="mean", ignore_index=IGNORED, **_):
-    """A loss moves by at most twice as much as the logits, which are rounded to 8 bits."""
+    """A loss moves by at most twice as much as the logits, which are rounded to 11 bits."""
     x, weight = (tensors[name].detach().cpu().double() for name in ("x", "weight"))
     bias = tensors["bias"].detach().cpu().double() if "bias" in tensors else None
-    error = functional.linear(x, weight, bias).abs() * 2.0**-8
+    error = functional.linear(x, weight, bias).abs() * 2.0**-11
     if torch.float32 in (tensors["x"].dtype, tensors["weight"].dtype):
         error += functional.linear(x.abs(), weight.abs()) * 2.0**-7
     bounds = 2 * abs(logit_scale) * error.amax(-1) + 1e-5
