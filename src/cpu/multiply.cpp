@@ -16,6 +16,7 @@
 #include "cpu/jobs.h"
 #include "cpu/pattern.h"
 #include "cpu/regions.h"
+#include "cpu/runs.h"
 #include "cpu/strided.h"
 
 namespace octavo::cpu {
@@ -61,7 +62,15 @@ class BlockProduct {
                Scratch& scratch)
       : job_(job), block_(block), terms_(terms), kernels_(kernels), scratch_(scratch) {}
 
-  void run() {
+  /// `spare` is needed only for a low-rank term.
+  void run(Scratch* spare = nullptr) {
+    sum();
+    if (spare != nullptr) add_low_rank(job_.fusion.low_rank, *spare);
+    write_output();
+  }
+
+ private:
+  void sum() {
     for (int row = 0; row < round_up(block_.rows, kSliverRows); ++row) {
       std::fill_n(scratch_.totals[row], round_up(block_.columns, kPanelColumns), 0.0F);
     }
@@ -69,10 +78,20 @@ class BlockProduct {
       add_steps();
       apply_scales_and_bias();
     }
-    write_output();
   }
 
- private:
+  void add_low_rank(const LowRankTerm& term, Scratch& other) {
+    GemmJob factors;
+    factors.a = term.a;
+    factors.b = term.b;
+    BlockProduct(factors, block_, {0, block_.row, 0, 0, factors.depth()}, kernels_, other).sum();
+    for (int row = 0; row < block_.rows; ++row) {
+      drop_out(term.dropout, {0, block_.row + row, block_.column, 1, block_.columns},
+               other.totals[row]);
+      for (int i = 0; i < block_.columns; ++i) scratch_.totals[row][i] += other.totals[row][i];
+    }
+  }
+
   void add_steps() {
     const std::int64_t end = terms_.k_end;
     for (std::int64_t start = terms_.k_begin; start < end; start += kGemmStepLength) {
@@ -277,7 +296,8 @@ int count_workers(const GemmJob& job, int threads) {
 
 void multiply(const GemmJob& job, const Machine& machine) {
   const int workers = count_workers(job, machine.threads);
-  const auto scratch = std::make_unique_for_overwrite<Scratch[]>(workers);
+  const auto scratch =
+      std::make_unique_for_overwrite<Scratch[]>(job.fusion.low_rank ? 2 * workers : workers);
   const Grid blocks = choose_blocks(job.out.shape, workers);
 
   if (has_ragged_rows(job.ragged)) {
@@ -291,7 +311,8 @@ void multiply(const GemmJob& job, const Machine& machine) {
     return;
   }
   const auto run_block = [&](const Region& block, int worker) {
-    BlockProduct(job, block, terms_of(job, block), machine.kernels, scratch[worker]).run();
+    BlockProduct(job, block, terms_of(job, block), machine.kernels, scratch[worker])
+        .run(job.fusion.low_rank ? &scratch[workers + worker] : nullptr);
   };
   // One group may have all of a ragged K, and its blocks must then still go to every worker.
   share_regions(blocks, workers, run_block, kDrawsPerWorker * std::max(job.groups.count, 1));

@@ -7,6 +7,7 @@
 
 #include "cpu/regions.h"
 #include "cpu/strided.h"
+#include "numerics/dropout.h"
 
 namespace octavo::cpu {
 
@@ -24,6 +25,15 @@ inline Run load_run(const Kernels& kernels, const View& matrix, const Region& ru
   Run values;
   load_row(kernels, slice(matrix, run), 0, values.data());
   return values;
+}
+
+/// Zeroes the dropped ones among the values of a run, which starts at an even column.
+inline void drop_out(const Dropout& dropout, const Region& run, float* values) {
+  if (!dropout) return;
+  const DropoutRow mask = dropout.row(run.row);
+  for (int i = 0; i < run.columns; ++i) {
+    if (!mask.keeps(static_cast<std::uint32_t>(run.column) + i / 2 * 2, i % 2)) values[i] = 0;
+  }
 }
 
 }  // namespace octavo::cpu

@@ -5,6 +5,7 @@
 
 #include "numerics/activation.h"
 #include "octavo/matmul.h"
+#include "plan/epilogue_fusion.h"
 
 namespace octavo {
 
@@ -15,7 +16,8 @@ struct Fusions {
   std::optional<View> amax = {};  ///< one float32, which gets the result's largest magnitude
   /// Whether infinities saturate in an FP8 result. Otherwise they get a NaN code.
   bool saturates_infinities = false;
-  float multiplier = 1;  ///< only with a residual
+  float multiplier = 1;       ///< only with a residual
+  LowRankTerm low_rank = {};  ///< added to a b
 };
 
 void matmul(const QuantizedView& a, const QuantizedView& b, const View& out,

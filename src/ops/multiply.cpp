@@ -46,7 +46,8 @@ EpilogueFusion fusion_of(const MatmulOptions& options, const Fusions& fusions) {
           static_cast<float*>(fusions.amax.value_or(View{}).data),
           static_cast<const float*>(options.out_scale.value_or(View{}).data),
           fusions.saturates_infinities,
-          fusions.multiplier};
+          fusions.multiplier,
+          fusions.low_rank};
 }
 
 }  // namespace

@@ -59,6 +59,7 @@ bool has_instance(int tile_columns, GemmKind kind) {
   if (kind.is_swapped) return tile_columns == kFewColumns;
   // An FP8 output must fill whole slices.
   if (kind.has_fp8_output) return tile_columns % kSwizzleRowBytes == 0;
+  if (kind.has_low_rank) return tile_columns == 128 || tile_columns == 256;
   if (kind.has_fusion) return tile_columns != kFewColumns;
   return !kind.is_sparse || tile_columns == 128 || (tile_columns == 256 && !kind.has_step_scales);
 }
@@ -117,7 +118,7 @@ GemmPlan plan_gemm(Shape out, std::int64_t k, int multiprocessors, GemmKind kind
       consider(plan, clusters);
       plan.splits =
           max_splits(out, ceil_div(k, step_length(kind.is_sparse)), clusters / tickets(out, plan));
-      if (plan.splits > 1 && ragged == Ragged::none) consider(plan, clusters);
+      if (plan.splits > 1 && ragged == Ragged::none && !kind.has_low_rank) consider(plan, clusters);
     }
   }
   return best;
@@ -133,8 +134,12 @@ GemmPlan plan_unswapped(const GemmJob& job, int multiprocessors) {
   if (has_ragged_rows(job.ragged)) out = {groups, ceil_div(out.rows, groups), out.columns};
   if (job.ragged == Ragged::k) k = k / groups - kGemmStepLength;
   return plan_gemm(out, k, multiprocessors,
-                   {job.ragged, job.is_sparse(), job.accumulation == Accumulation::scaled,
-                    static_cast<bool>(job.fusion), is_fp8(job.out.dtype)});
+                   {.ragged = job.ragged,
+                    .is_sparse = job.is_sparse(),
+                    .has_step_scales = job.accumulation == Accumulation::scaled,
+                    .has_fusion = static_cast<bool>(job.fusion),
+                    .has_fp8_output = is_fp8(job.out.dtype),
+                    .has_low_rank = static_cast<bool>(job.fusion.low_rank)});
 }
 
 /// a can't become the second operand if it has a scale for each row and step.

@@ -14,6 +14,7 @@ struct GemmKind {
   bool has_fusion = false;
   bool has_fp8_output = false;
   bool is_swapped = false;
+  bool has_low_rank = false;
 };
 
 /// The plan with the least predicted time for an output that isn't empty. `k` is in bytes.

@@ -31,7 +31,8 @@ std::string describe(const ProductCase& c, const GemmPlan& plan) {
               or_none(c.a_step), ", b_step ", or_none(c.b_step), ", row ", or_none(c.row),
               ", column ", or_none(c.column), "\n  bias ", or_none(c.bias),
               c.is_row_bias ? " for the rows" : "", c.has_batches_of_bias ? " for each batch" : "",
-              " in ", c.bias_layout, "; out in ", c.out_layout, c.fusion);
+              " in ", c.bias_layout, "; out in ", c.out_layout, c.fusion, "; rank ", c.rank,
+              ", dropout ", c.dropout);
 }
 
 }  // namespace
@@ -115,6 +116,23 @@ Verdict ProductTest::multiply_and_compare(const ProductCase& c, const ProductCod
   }
   const FusionCheck fusion(device(), c.fusion, c.out, random_);
   job.fusion = fusion.fusion();
+  if (c.rank > 0) {
+    const Array left = random_.integers(DType::bfloat16, {1, c.out.rows, c.rank}, kLargestA);
+    const Array right = random_.integers(DType::bfloat16, {1, c.out.columns, c.rank}, kLargestB);
+    const Array seed = random_.integers(DType::float32, {1, 1, 1}, 100);
+    const std::uint32_t own_seed = bits_of(static_cast<float>(seed.value({0, 0, 0})));
+    const Dropout dropout = Dropout::of(c.dropout, &own_seed);
+    job.fusion.low_rank = {upload(left, kAligned), upload(right, kAligned)};
+    if (c.dropout > 0) {
+      job.fusion.low_rank.dropout =
+          Dropout::of(c.dropout, static_cast<std::uint32_t*>(upload(seed, kPacked).data));
+    }
+    const Reals term = reference::product(reference::values(left), reference::values(right));
+    for_each_index(c.out, [&](Index index) {
+      const auto column = static_cast<int>(index.column);
+      if (dropout.row(index.row).keeps(column / 2 * 2, column % 2)) wanted[index] += term[index];
+    });
+  }
   backend()->multiply(job);
   if (codes.tolerance == 0) return fusion.verdict(out, wanted);
   const Reals sizes = reference::product(reference::magnitudes(a), reference::magnitudes(b));

@@ -43,6 +43,8 @@ struct ProductCase {
   MaybeScales column = {};
   Layout scale_layout = kPackedColumns;
   FusionCase fusion = {};
+  std::int64_t rank = 0;  ///< of a low-rank term
+  double dropout = 0;     ///< of that term
 };
 
 struct ProductCodes {

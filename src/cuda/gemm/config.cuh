@@ -36,6 +36,8 @@ inline constexpr int kMaxSharedBytes = 232448;
 inline constexpr int kSmallBuffersBytes = 13 * 1024;
 static_assert(kGemmStepLength == kSwizzleRowBytes, "a step is one swizzled row of each operand");
 
+inline constexpr int kLowRankStepElements = kGemmStepLength / sizeof(BFloat16);
+
 /// With a sparse `a`, b is loaded in square TMA boxes.
 inline constexpr int kSparseBoxBytes = kSwizzleRowBytes * kSwizzleRowBytes;
 
@@ -45,8 +47,9 @@ inline constexpr int kGroupSums = 4;
 
 enum class Variant : std::uint8_t {
   plain,
-  sparse,  ///< `a` is 2:4 sparse
-  fused,   ///< has an EpilogueFusion, whose code would crowd the other instances' cache
+  sparse,    ///< `a` is 2:4 sparse
+  fused,     ///< has an EpilogueFusion, whose code would crowd the other instances' cache
+  low_rank,  ///< as `fused`, with a LowRankTerm
 };
 
 template <int TileColumns, typename AType, typename BType, Accumulation Mode,
@@ -62,7 +65,8 @@ struct Config {
   static constexpr bool kHasStepScales = Mode == Accumulation::scaled;
 
   static constexpr bool kIsSparse = Kind == Variant::sparse;
-  static constexpr bool kHasFusion = Kind == Variant::fused;
+  static constexpr bool kHasLowRank = Kind == Variant::low_rank;
+  static constexpr bool kHasFusion = Kind == Variant::fused || kHasLowRank;
   /// These instances compute the transpose of a layer's output, so the bias goes with the rows.
   static constexpr bool kTakesRowBias = kIsSparse || TileColumns == kFewColumns;
   /// b's scales change every 128 of K.
@@ -100,7 +104,7 @@ struct Config {
   /// Calls `function(T{})` with the output's element type. An FP8 tile must fill whole slices.
   template <typename Function>
   static constexpr void visit_output(DType dtype, const Function& function) {
-    if constexpr (kHasFusion && TileColumns % kSwizzleRowBytes == 0) {
+    if constexpr (Kind == Variant::fused && TileColumns % kSwizzleRowBytes == 0) {
       visit_dtype(dtype, function);
     } else {
       visit_float(dtype, function);
@@ -124,6 +128,9 @@ struct Parameters {
   bool reads_b_once;
   bool stores_by_tma;
   bool transposes;  ///< `out` was transposed, so a tile is stored in square boxes, each transposed
+  int low_rank_steps;
+  CUtensorMap low_rank_a_map;
+  CUtensorMap low_rank_b_map;
 };
 
 /// A consumer warp's scales for one step. Each warp has its own copy of the column scales: ptxas

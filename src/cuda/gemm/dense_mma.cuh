@@ -22,19 +22,41 @@ class DenseMma {
     }
   }
 
+  /// Adds the stages of a low-rank term, of those sums for which `make_mask()(total)` holds.
+  template <typename MakeMask>
+  __device__ void add_low_rank(int steps, const MakeMask& make_mask, Totals& totals) {
+    constexpr int kSums = Config::kPieceColumns / 2;
+    typename Config::PieceSums sums;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      stages_.wait();
+#pragma unroll
+      for (int piece = 0; piece < Config::kPieces; ++piece) {
+        start_product<BFloat16, BFloat16>(sums, piece * Config::kPieceColumns, false);
+        ptx::wgmma_wait<0>();
+        ptx::fence_operand(sums);
+        if (piece == Config::kPieces - 1) stages_.release(next_stage());
+        const auto keeps = make_mask();
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) {
+          if (keeps(piece * kSums + i)) totals[piece * kSums + i] += sums[i];
+        }
+      }
+    }
+  }
+
  private:
   using State = StageReader<Config>::State;
 
   /// Issues the current stage's `wgmma`s for the columns from `first_column` on.
-  template <int Count>
+  template <typename A = Config::A, typename B = Config::B, int Count>
   __device__ void start_product(float (&sums)[Count], int first_column, bool accumulate) const {
     const ptx::MatrixDescriptor b = stages_.b().moved(kGemmStepLength, first_column);
     ptx::fence_operand(sums);
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kGemmStepLength; k += ptx::kWgmmaDepth) {
-      ptx::wgmma<typename Config::A, typename Config::B>(sums, a_.moved(k), b.moved(k),
-                                                         accumulate || k > 0);
+      ptx::wgmma<A, B>(sums, a_.moved(k), b.moved(k), accumulate || k > 0);
     }
     ptx::wgmma_commit();
   }

@@ -19,13 +19,16 @@ class Epilogue {
       : parameters_(parameters), shared_(shared), warp_row_(consumer_warp * kWarpRows) {}
 
   /// Each branch has its own copy of `stage_tile`. A shared one would cost a move for each total.
-  __device__ void run(Totals& totals) {
+  /// A fused instance calls `after_terms()` once the totals have their scales and the bias.
+  template <typename AfterTerms>
+  __device__ void run(Totals& totals, const AfterTerms& after_terms) {
     if constexpr (Config::kIsSparse && Config::kAccumulation != Accumulation::fast) {
       steer_register_banks(totals);
     }
     shared_.output_pipeline.wait_until_full(at_);
     if constexpr (Config::kHasFusion) {
       apply_terms(totals);
+      after_terms();
       FusedEpilogue<Config>(parameters_.job.fusion, shared_, warp_row_).run(totals, at_);
       Config::visit_output(parameters_.job.out.dtype,
                            [&]<typename Out>(Out) { stage_tile<Out>(totals); });

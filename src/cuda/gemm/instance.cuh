@@ -39,5 +39,6 @@ Instance dense_instance_for(const GemmJob& job) {
 Instance sparse_instance_for(const GemmJob& job);
 Instance fused_instance_for(const GemmJob& job);
 Instance half_precision_instance_for(const GemmJob& job);
+Instance low_rank_instance_for(const GemmJob& job);
 
 }  // namespace octavo::cuda

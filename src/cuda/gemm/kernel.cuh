@@ -73,7 +73,12 @@ __device__ void consume(const Parameters& parameters, SharedMemory<Config>& shar
   for_each_tile(shared, [&](const Tile& tile) {
     typename Config::Totals totals;
     main_loop.run(tile.steps, totals);
-    epilogue.run(totals);
+    epilogue.run(totals, [&] {
+      if constexpr (Config::kHasLowRank) {
+        main_loop.add_low_rank(parameters, tile.out_row + warp * kWarpRows + ptx::lane() / 4,
+                               tile.column + ptx::lane() % 4 * 2, totals);
+      }
+    });
   });
 }
 

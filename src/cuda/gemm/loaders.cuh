@@ -18,6 +18,7 @@ __device__ inline void load_operand(bool is_read_once, void* to, const CUtensorM
 }
 
 /// Loads a and b by TMA. The blocks of a cluster share b, so each loads half and multicasts it.
+/// The factors of a low-rank term follow through the same stages.
 template <typename Config>
 __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>& shared) {
   const bool shares_b = parameters.job.plan.cluster_size > 1;
@@ -28,22 +29,27 @@ __device__ void load_operands(const Parameters& parameters, SharedMemory<Config>
   for_each_tile(shared, [&](const Tile& tile) {
     if (is_first) wait_for_earlier_kernels();
     is_first = false;
-    for (int step = 0; step < tile.steps; ++step, at.advance()) {
+    const int steps = tile.steps + (Config::kHasLowRank ? parameters.low_rank_steps : 0);
+    for (int step = 0; step < steps; ++step, at.advance()) {
       shared.operand_pipeline.wait_until_empty(at);
       if (!ptx::elect_one()) continue;
-      const int k = (tile.first_step + step) * Config::kStepElements;
+      const bool is_low_rank = Config::kHasLowRank && step >= tile.steps;
+      const int k = is_low_rank ? (step - tile.steps) * kLowRankStepElements
+                                : (tile.first_step + step) * Config::kStepElements;
+      const CUtensorMap& a_map = is_low_rank ? parameters.low_rank_a_map : parameters.a_map;
+      const CUtensorMap& b_map = is_low_rank ? parameters.low_rank_b_map : parameters.b_map;
       ptx::Mbarrier& full = shared.operand_pipeline.full[at.slot];
       const int b_rows =
           Config::kTileColumns == kFewColumns ? parameters.b_rows : Config::kTileColumns;
       full.arrive_expect_tx((parameters.a_box_rows + b_rows) * kGemmStepLength);
-      load_operand(parameters.reads_a_once, shared.a[at.slot], parameters.a_map,
-                   {k, tile.a_row, tile.a_batch}, full);
+      load_operand(parameters.reads_a_once, shared.a[at.slot], a_map, {k, tile.a_row, tile.a_batch},
+                   full);
       if (shares_b) {
-        ptx::tma_load_multicast(&shared.b[at.slot][first_b_row * kGemmStepLength], parameters.b_map,
+        ptx::tma_load_multicast(&shared.b[at.slot][first_b_row * kGemmStepLength], b_map,
                                 {k, tile.column + first_b_row, tile.b_batch}, full,
                                 std::uint16_t{kBothBlocks});
       } else {
-        load_operand(parameters.reads_b_once, shared.b[at.slot], parameters.b_map,
+        load_operand(parameters.reads_b_once, shared.b[at.slot], b_map,
                      {k, tile.column, tile.b_batch}, full);
       }
     }

@@ -31,6 +31,25 @@ class MainLoop {
     }
   }
 
+  /// For totals that have their scales. The thread's first one is at `row` and `column`.
+  __device__ void add_low_rank(const Parameters& parameters, int row, int column,
+                               Config::Totals& totals) {
+    const Dropout& dropout = parameters.job.fusion.low_rank.dropout;
+    if (!dropout) {
+      const auto keep_all = [] { return [](int) { return true; }; };
+      return mma_.add_low_rank(parameters.low_rank_steps, keep_all, totals);
+    }
+    const DropoutRow rows[] = {dropout.row(row), dropout.row(row + kWarpRows / 2)};
+    const auto make_mask = [&] {
+      // Hides that all steps have one mask. Hoisted out of their loop, its hashes would spill.
+      asm volatile("" : "+r"(column));
+      return [&](int total) {
+        return rows[total / 2 % 2].keeps(column + total / kGroupSums * kGroupColumns, total % 2);
+      };
+    };
+    mma_.add_low_rank(parameters.low_rank_steps, make_mask, totals);
+  }
+
  private:
   using ScaleState = SharedMemory<Config>::ScalePipeline::State;
 

@@ -12,6 +12,7 @@ namespace {
 /// registers.
 Instance instance_for(const GemmJob& job) {
   if (job.is_sparse()) return sparse_instance_for(job);
+  if (job.fusion.low_rank) return low_rank_instance_for(job);
   if (!is_fp8(job.a.dtype)) return half_precision_instance_for(job);
   if (job.fusion) return fused_instance_for(job);
   if (job.plan.tile_columns == 256) return dense_instance_for<256>(job);
@@ -72,6 +73,12 @@ gemm::Parameters parameters_for(const GemmJob& job) {
   }
   if (fusion.residual.data != nullptr) {
     parameters.residual_map = make_tensor_map(fusion.residual, kGemmTileRows);
+  }
+  if (const LowRankTerm& term = fusion.low_rank) {
+    parameters.low_rank_steps =
+        static_cast<int>(ceil_div(term.a.shape.columns, gemm::kLowRankStepElements));
+    parameters.low_rank_a_map = make_tensor_map(term.a, parameters.a_box_rows);
+    parameters.low_rank_b_map = make_tensor_map(term.b, parameters.b_rows / plan.cluster_size);
   }
   return parameters;
 }
