@@ -59,14 +59,19 @@ _Residual: TypeAlias = tuple[Tensor, float]
 _Gate: TypeAlias = tuple[Activation, MlpForm, _Maybe, _Maybe]
 # x, norm, and for frozen layers a bound on the amax of x and a given scale for it
 _ForwardInput: TypeAlias = tuple[Tensor, _Norm | None, float | None, _Maybe]
-# weight, its scale if it is FP8, bias, y
-_ForwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
+# first, second, seed, scale, dropout, the gradients of first and second
+_Adapter: TypeAlias = tuple[Tensor, Tensor, _Maybe, float, float, _Maybe, _Maybe]
+_Layer: TypeAlias = (
+    tuple[_Maybe, _Maybe, _Maybe, _Maybe] | tuple[_Maybe, _Maybe, _Maybe, _Maybe, _Adapter]
+)
+# weight, its scale if it is FP8, bias, y, and any adapter
+_ForwardLayer: TypeAlias = _Layer
 # x_gradient, (x, norm, the gradients of its weight and its bias, the skip gradient)
 _BackwardInput: TypeAlias = tuple[
     _Maybe, tuple[Tensor, _Norm | None, _Maybe, _Maybe, _Maybe] | None
 ]
-# weight, its scale if it is FP8, weight_gradient, bias_gradient
-_BackwardLayer: TypeAlias = tuple[_Maybe, _Maybe, _Maybe, _Maybe]
+# weight, its scale if it is FP8, weight_gradient, bias_gradient, and any adapter
+_BackwardLayer: TypeAlias = _Layer
 # indices, weights (a vector), choices of a token
 _Choices: TypeAlias = tuple[Tensor, Tensor, int]
 # x, weight, bias, target, ignore_index, label_smoothing, logit_scale, softcap, whether in float16

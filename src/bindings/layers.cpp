@@ -37,26 +37,30 @@ Size read_size(handle number) {
 }
 
 template <typename Size>
+std::array<Size, kMaxProjections> read_sizes(handle tuple) {
+  std::array<Size, kMaxProjections> sizes{};
+  std::size_t layer = 0;
+  for (const handle size : nb::borrow<nb::tuple>(tuple)) sizes.at(layer++) = read_size<Size>(size);
+  return sizes;
+}
+
+template <typename Size>
 BlockShape<Size> read_block_shape(handle tuple) {
   const auto [recipe, rows, features, groups, widths, is_mlp, has_norm, is_frozen, saves_input,
-              recasts_input, is_centered, is_joined] = unpack<12>(tuple);
-  BlockShape<Size> block{nb::cast<Recipe>(recipe),
-                         read_size<Size>(rows),
-                         read_size<Size>(features),
-                         groups.is_none() ? std::nullopt : std::optional(read_size<Size>(groups)),
-                         {},
-                         nb::cast<bool>(is_mlp),
-                         nb::cast<bool>(has_norm),
-                         nb::cast<bool>(is_frozen),
-                         nb::cast<bool>(saves_input),
-                         nb::cast<bool>(recasts_input),
-                         nb::cast<bool>(is_centered),
-                         nb::cast<bool>(is_joined)};
-  std::size_t layer = 0;
-  for (const handle width : nb::borrow<nb::tuple>(widths)) {
-    block.widths.at(layer++) = read_size<Size>(width);
-  }
-  return block;
+              recasts_input, is_centered, is_joined, ranks] = unpack<13>(tuple);
+  return {nb::cast<Recipe>(recipe),
+          read_size<Size>(rows),
+          read_size<Size>(features),
+          groups.is_none() ? std::nullopt : std::optional(read_size<Size>(groups)),
+          read_sizes<Size>(widths),
+          nb::cast<bool>(is_mlp),
+          nb::cast<bool>(has_norm),
+          nb::cast<bool>(is_frozen),
+          nb::cast<bool>(saves_input),
+          nb::cast<bool>(recasts_input),
+          nb::cast<bool>(is_centered),
+          nb::cast<bool>(is_joined),
+          read_sizes<Size>(ranks)};
 }
 
 nb::tuple saved_sizes(handle block, bool is_symbolic) {
@@ -91,8 +95,11 @@ class PassTensors : public Tensors {
 
   ForwardLayer forward_layer(std::size_t index, handle tuple) {
     const auto [weight, given_scale, bias, y] = unpack<4>(tuple);
-    return {optional_stack("weight", weight).value_or(View{}), optional_vectors("bias", bias),
-            optional_matrix("the output", y).value_or(View{}), weight_scale(index, given_scale)};
+    return {.weight = optional_stack("weight", weight).value_or(View{}),
+            .bias = optional_vectors("bias", bias),
+            .y = optional_matrix("the output", y).value_or(View{}),
+            .weight_scale = weight_scale(index, given_scale),
+            .adapter = adapter(index, tuple)};
   }
 
   BackwardInput backward_input(handle tuple, handle offsets = nb::none()) {
@@ -112,9 +119,11 @@ class PassTensors : public Tensors {
 
   BackwardLayer backward_layer(std::size_t index, handle tuple) {
     const auto [weight, given_scale, weight_gradient, bias_gradient] = unpack<4>(tuple);
-    return {optional_stack("weight", weight).value_or(View{}), weight_scale(index, given_scale),
-            optional_stack("the weight's gradient", weight_gradient),
-            optional_vectors("the bias's gradient", bias_gradient)};
+    return {.weight = optional_stack("weight", weight).value_or(View{}),
+            .weight_scale = weight_scale(index, given_scale),
+            .weight_gradient = optional_stack("the weight's gradient", weight_gradient),
+            .bias_gradient = optional_vectors("the bias's gradient", bias_gradient),
+            .adapter = adapter(index, tuple)};
   }
 
   std::optional<Choices> choices(handle tuple) {
@@ -143,12 +152,37 @@ class PassTensors : public Tensors {
     depend_on(block_.recipe, block_.rows, block_.features, block_.groups.value_or(0),
               block_.is_frozen, block_.saves_input, block_.recasts_input);
     for (const std::int64_t width : block_.widths) depend_on(width);
+    for (const std::int64_t rank : block_.ranks) depend_on(rank);
   }
 
   SavedTensors read_saved(handle codes, handle floats) {
     const SavedTensors::Layout layout(block_);
     return {block_, vector("the saved codes", codes, DType::e4m3, layout.code_count),
             vector("the saved scales", floats, DType::float32, layout.float_count)};
+  }
+
+  /// A layer's tuple has it as a fifth item, if at all.
+  std::optional<Adapter> adapter(std::size_t index, handle layer) {
+    if (PyTuple_Size(layer.ptr()) < 5) return std::nullopt;
+    const auto [first, second, seed, scale, probability, first_gradient, second_gradient] =
+        unpack<7>(unpack<5>(layer).back());
+    depend_on(index);
+    return Adapter{matrix("an adapter's first factor", first),
+                   matrix("an adapter's second factor", second),
+                   nb::cast<float>(scale),
+                   dropout(probability, seed),
+                   saved_.inner_product(index, block_.ranks.at(index)),
+                   optional_matrix("an adapter's gradient", first_gradient),
+                   optional_matrix("an adapter's gradient", second_gradient)};
+  }
+
+  Dropout dropout(handle probability, handle seed) {
+    depend_on(seed.is_none());
+    if (seed.is_none()) return {};
+    const Indices given = indices("the seed", seed);
+    if (given.count != 1) Checks("linear").fail("dropout has ", given.count, " seeds, but needs 1");
+    return Dropout::of(nb::cast<double>(probability),
+                       static_cast<const std::uint32_t*>(given.data));
   }
 
   /// A weight that comes in FP8 brings its own.

@@ -9,10 +9,14 @@
 #include "layers/backward_products.h"
 #include "layers/fusion_checks.h"
 #include "layers/gated_mlp.h"
+#include "ops/convert.h"
 #include "ops/fused_casts.h"
 
 namespace octavo {
 namespace {
+
+/// At most, of one layer: two of its own, and three of its adapter's.
+constexpr int kBackwardProducts = 5;
 
 /// The sum of the layers' dX, which then goes back through the norm, or to the tokens.
 class InputGradient {
@@ -51,7 +55,30 @@ class InputGradient {
 bool needs_weight_gradient(const BackwardLayer& layer) { return layer.weight_gradient.has_value(); }
 
 bool needs_gradient(const BackwardLayer& layer) {
-  return layer.weight_gradient || layer.bias_gradient;
+  return layer.weight_gradient || layer.bias_gradient ||
+         (layer.adapter && layer.adapter->needs_gradient());
+}
+
+/// The gradients of the adapters' first factors, from an X that is computed again.
+void find_first_factor_gradients(LayerCall& pass, const BackwardInput& input,
+                                 std::span<const BackwardProducts> layers) {
+  const auto reads_input = [](const BackwardProducts& each) {
+    return each.adapter().reads_input();
+  };
+  if (std::ranges::none_of(layers, reads_input)) return;
+  const Call::Scope scope(pass);
+  pass.check().float_view("x", input.x, pass.matrix(input.x.shape.columns));
+  const DType dtype = half_precision_for(input.x.dtype);
+  const View x =
+      input.norm ? pass.take_values(dtype, input.x.shape) : in_half_precision(pass, input.x, dtype);
+  if (input.norm) {
+    Norm norm = input.norm->norm;
+    // The job writes statistics, and the saved ones aren't this pass's to write.
+    norm.statistics = pass.take_floats(norm.statistics.shape);
+    normalize(pass, checked_norm(pass.check(), norm, input.x), {}, 1, x);
+  }
+  std::optional<View> transposed;
+  for (const BackwardProducts& layer : layers) layer.adapter().find_first_gradient(x, transposed);
 }
 
 /// The form that a dW reads of an input whose codes weren't saved. The forward pass's scales serve
@@ -126,24 +153,38 @@ class WeightGradients {
   bool is_needed_;
 };
 
-/// Makes the forms of gate's and up's gradients from the product's, and finds down's dW.
+/// Makes the forms of gate's and up's gradients from the product's, and finds all that reads the
+/// product or those gradients themselves: down's dW, and the adapters' shares.
 void differentiate_gate(LayerCall& pass, const GatedMlpBackward& mlp, const GatedProduct& source,
                         const View& product_scale, const View& product_gradient,
-                        GatedGradientRequest request, const BackwardProducts& down) {
+                        const std::array<BackwardProducts, 2>& first,
+                        const BackwardProducts& down) {
   const Call::Scope scope(pass);
+  const auto& [gate, up] = first;
+  GatedGradientRequest request{mlp.product.form, gate.request(), up.request()};
   request.groups = request.product.groups = pass.groups();
   if (const auto& routing = pass.routing()) {
     request.choice_of_row = routing->choice_of_row;
     request.weight_gradient = mlp.choice_weight_gradient;
   }
-  if (!mlp.down.weight_gradient)
-    return cast_gated_gradient(pass, source, product_gradient, request);
-
-  const CastTarget product =
-      target_for_recast(pass, pass.padded_matrix(source.gate.shape.columns), product_scale);
-  request.product.add(product);
+  const View& like = source.gate;
+  if (gate.adapter()) request.first_values = pass.take_values(like.dtype, mlp.product.first.shape);
+  if (up.adapter()) request.second_values = pass.take_values(like.dtype, like.shape);
+  if (down.adapter().reads_input())
+    request.product_values = pass.take_values(like.dtype, like.shape);
+  if (mlp.down.weight_gradient) {
+    request.product.add(
+        target_for_recast(pass, pass.padded_matrix(like.shape.columns), product_scale));
+  }
   cast_gated_gradient(pass, source, product_gradient, request);
-  down.find_weight_gradient(second_operand(pass, product.out));
+
+  for (const CastTarget& product : request.product.targets()) {
+    down.find_weight_gradient(second_operand(pass, product.out));
+  }
+  gate.adapter().read_gradient(request.first_values, mlp.input.needs_gradient());
+  up.adapter().read_gradient(request.second_values, mlp.input.needs_gradient());
+  std::optional<View> transposed;
+  down.adapter().find_first_gradient(request.product_values, transposed);
 }
 
 GatedProduct checked_saved_product(const LayerCall& pass, const GatedMlpBackward& mlp) {
@@ -187,7 +228,7 @@ void project_backward(const BackwardInput& input, std::span<const BackwardLayer>
   }
   const WeightGradients weight_gradients(pass, input, layers);
 
-  pass.expect_products(2 * static_cast<int>(layers.size()));
+  pass.expect_products(kBackwardProducts * static_cast<int>(layers.size()));
   const TokenFolds tokens = weight_gradients.token_folds();
   std::vector<BackwardProducts> products;
   products.reserve(layers.size());
@@ -203,11 +244,13 @@ void project_backward(const BackwardInput& input, std::span<const BackwardLayer>
       const Call::Scope layer_scope(pass);
       if (input.needs_gradient()) products[i].take_form_for_input();
       cast(pass, gradients[i], products[i].request());
+      products[i].adapter().read_gradient(gradients[i], input.needs_gradient());
       sum.add(products[i]);
     }
     sum.finish();
   }
   weight_gradients.find(products);
+  find_first_factor_gradients(pass, input, products);
 }
 
 void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Context& context) {
@@ -220,13 +263,15 @@ void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Contex
                            needs_gradient(up) || mlp.choice_weight_gradient;
   pass.check().float_view("the gradient", mlp.gradient);
 
-  pass.expect_products(6);
-  const bool reads_product = passes_down || mlp.down.weight_gradient;
+  pass.expect_products(kBackwardProducts * 3);
+  const bool reads_product = passes_down || mlp.down.weight_gradient ||
+                             (mlp.down.adapter && mlp.down.adapter->first_gradient);
   const GatedProduct product = reads_product ? checked_saved_product(pass, mlp) : GatedProduct{};
   const View product_scale = product_scale_for(pass, mlp, product);
   BackwardProducts down(
       pass, mlp.down, mlp.gradient.shape.columns,
       mlp.down.weight_gradient ? TokenFolds::of(pass, product_scale) : TokenFolds{});
+  down.adapter().read_gradient(mlp.gradient, passes_down);
   if (!reads_product) return pass.cast_tokens("the gradient", mlp.gradient, down.request());
   const WeightGradients weight_gradients(pass, input, std::array{mlp.gate, up});
 
@@ -250,13 +295,13 @@ void gated_mlp_backward(const GatedMlpBackward& mlp, Recipe recipe, const Contex
       products[0].take_form_for_input();
       if (has_up) products[1].take_form_for_input();
     }
-    differentiate_gate(pass, mlp, product, product_scale, product_gradient,
-                       {mlp.product.form, products[0].request(), products[1].request()}, down);
+    differentiate_gate(pass, mlp, product, product_scale, product_gradient, products, down);
     InputGradient sum(pass, input);
     for (const BackwardProducts& layer : products) sum.add(layer);
     sum.finish();
   }
   weight_gradients.find(products);
+  find_first_factor_gradients(pass, input, products);
 }
 
 }  // namespace octavo

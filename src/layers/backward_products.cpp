@@ -1,5 +1,7 @@
 #include "layers/backward_products.h"
 
+#include "layers/fusion_checks.h"
+
 namespace octavo {
 
 CastTarget folded_into(const QuantizedView& out, const View& saved_scale, const RecipeCasts& casts,
@@ -34,7 +36,15 @@ void TokenFolds::find_weight_gradient(LayerCall& pass, const QuantizedView& form
 
 BackwardProducts::BackwardProducts(LayerCall& pass, const BackwardLayer& layer,
                                    std::int64_t features, const TokenFolds& tokens)
-    : pass_(pass), layer_(layer), features_(features), tokens_(tokens) {
+    : pass_(pass),
+      layer_(layer),
+      features_(features),
+      tokens_(tokens),
+      adapter_(pass, layer.adapter, layer.multiplier) {
+  if (layer.adapter) {
+    check_adapter(pass.check(), *layer.adapter, pass.matrix(features),
+                  layer.adapter->first.shape.columns);
+  }
   if (layer.bias_gradient) {
     pass.check().output("the bias's gradient", *layer.bias_gradient, pass.stack_of(1, features));
   }
@@ -50,6 +60,8 @@ void BackwardProducts::take_form_for_input() {
   const RecipeCasts& casts = pass_.casts();
   const Shape weight = pass_.stack_of(features_, layer_.weight.shape.columns);
   check.shape("weight", layer_.weight, weight);
+  if (layer_.adapter)
+    check_adapter(check, *layer_.adapter, pass_.matrix(features_), weight.columns);
   if (is_fp8(layer_.weight.dtype)) {
     weight_ = pass_.given_weight(layer_.weight, layer_.weight_scale);
   } else {
@@ -92,8 +104,15 @@ void BackwardProducts::find_input_gradient(const View& out, Store store) const {
   if (!for_input_) return;
   pass_.check().output("the input's gradient", out, pass_.matrix(layer_.weight.shape.columns));
   const Call::Scope scope(pass_);
+  Fusions fusions{.low_rank = adapter_.input_term()};
+  // A fused epilogue can't add to its output, but it can read that as a residual.
+  if (adapter_ && store == Store::add) {
+    check_aligned_matrix(pass_.check(), "the input's gradient", out, out.shape);
+    fusions.residual = out;
+    store = Store::overwrite;
+  }
   multiply(pass_, Operand::of(*for_input_), second_operand(pass_, weight_in_fp8()), out, {}, store,
-           {Ragged::padded_rows, pass_.groups()});
+           {Ragged::padded_rows, pass_.groups()}, fusions);
 }
 
 void BackwardProducts::find_weight_gradient(const Operand& x) const {

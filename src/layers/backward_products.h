@@ -44,6 +44,8 @@ class BackwardProducts {
   void take_form_for_input();
   /// What to make of G.
   CastRequest request() const;
+  /// Its steps for G come before `find_input_gradient`.
+  const AdapterProducts& adapter() const { return adapter_; }
   void find_input_gradient(const View& out, Store store) const;
   /// `x` comes from `second_operand`.
   void find_weight_gradient(const Operand& x) const;
@@ -55,6 +57,7 @@ class BackwardProducts {
   const BackwardLayer& layer_;
   std::int64_t features_;
   TokenFolds tokens_;
+  AdapterProducts adapter_;
   View weight_scale_;  ///< in the recipe's granularity, once there is a form for dX
   std::optional<QuantizedView> weight_;  ///< if it came in FP8, or had to be cast for its scales
   std::optional<QuantizedView> for_input_;

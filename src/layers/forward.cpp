@@ -1,6 +1,7 @@
 // The forward passes of projections and of the gated MLP.
 #include "layers/forward.h"
 
+#include <algorithm>
 #include <array>
 
 #include "layers/fusion_checks.h"
@@ -11,6 +12,9 @@
 
 namespace octavo {
 namespace {
+
+/// At most, of one layer: its own and its adapter's.
+constexpr int kForwardProducts = 2;
 
 /// A form whose codes lie in the workspace.
 CastTarget target_for_product(LayerCall& pass, const ForwardInput& input, Shape shape) {
@@ -67,39 +71,58 @@ QuantizedView cast_input(LayerCall& pass, const ForwardInput& input) {
   return request.targets().front().out;
 }
 
-/// X as the first operand of products whose first result has this dtype.
-Operand input_operand(LayerCall& pass, const ForwardInput& input, DType result) {
-  if (pass.casts().is_fp8_forward) return Operand::of(cast_input(pass, input));
+View half_precision_input(LayerCall& pass, const ForwardInput& input, DType result) {
+  // A result may be float32 only because its residual is.
+  const DType dtype = half_precision_for(result == DType::float32 ? input.x.dtype : result);
+  if (!input.norm) return in_half_precision(pass, pass.gather_tokens("x", input.x), dtype);
+  const View normalized = pass.take_values(dtype, input.x.shape);
+  normalize(pass, checked_norm(pass.check(), *input.norm, input.x), {}, 1, normalized);
+  return normalized;
+}
+
+LayerInput prepare_input(LayerCall& pass, const ForwardInput& input,
+                         std::span<const ForwardLayer> layers) {
+  const DType result = layers.front().y.dtype;
+  if (pass.casts().is_fp8_forward) {
+    const Operand codes = Operand::of(cast_input(pass, input));
+    const bool is_adapted = std::ranges::any_of(
+        layers, [](const ForwardLayer& layer) { return layer.adapter.has_value(); });
+    return {codes, is_adapted ? half_precision_input(pass, input, result) : View{}};
+  }
   if (input.saved) {
     const Call::Scope scope(pass);
     cast_input(pass, input);
   }
-  // A result may be float32 only because its residual is.
-  const DType dtype = half_precision_for(result == DType::float32 ? input.x.dtype : result);
-  if (!input.norm) return {in_half_precision(pass, pass.gather_tokens("x", input.x), dtype)};
-  const View normalized = pass.take_values(dtype, input.x.shape);
-  normalize(pass, checked_norm(pass.check(), *input.norm, input.x), {}, 1, normalized);
-  return {normalized};
+  const View values = half_precision_input(pass, input, result);
+  return {{values}, values};
 }
 
-/// An MLP's product as down's first operand.
-Operand hidden_operand(LayerCall& pass, const GatedProduct& product,
-                       const std::optional<View>& saved_scale) {
+/// An MLP's product as down's input.
+LayerInput prepare_hidden(LayerCall& pass, const GatedProduct& product,
+                          const GatedMlpForward& mlp) {
   const RecipeCasts& casts = pass.casts();
   const View& like = product.gate;
-  if (!casts.is_fp8_forward) {
-    const View values = pass.take_values(like.dtype, like.shape);
-    store_gated(pass, product, values);
-    return {in_half_precision(pass, values, half_precision_for(like.dtype))};
+  const bool is_stored = !casts.is_fp8_forward || mlp.down.adapter;
+  const View stored = is_stored ? pass.take_values(like.dtype, like.shape) : View{};
+  View values;
+  if (is_stored) {
+    store_gated(pass, product, stored);
+    values = in_half_precision(pass, stored, half_precision_for(like.dtype));
   }
+  if (!casts.is_fp8_forward) return {{values}, values};
+
   QuantizedView hidden =
       pass.take_operand(DType::e4m3, pass.input_operand(like.shape.columns), casts.input);
-  if (saved_scale) hidden.scale = *saved_scale;
+  if (mlp.product_scale) hidden.scale = *mlp.product_scale;
   pass.check().quantized_output("the product", hidden);
   CastRequest request({hidden, casts.operand_rule()});
   request.groups = pass.input_groups();
-  cast(pass, product, request);
-  return Operand::of(hidden);
+  if (is_stored) {
+    cast(pass, stored, request);
+  } else {
+    cast(pass, product, request);
+  }
+  return {Operand::of(hidden), values};
 }
 
 }  // namespace
@@ -121,21 +144,26 @@ void check_layer(const LayerCall& pass, const ForwardLayer& layer, std::int64_t 
     check.vector("bias", *layer.bias, weight.rows);
   }
   check.output("the output", layer.y, pass.matrix(weight.rows));
+  if (layer.adapter) {
+    if (pass.groups()) check.fail("experts take no fused adapter");
+    check_adapter(check, *layer.adapter, layer.y.shape, features);
+  }
   if (layer.residual) {
     if (pass.groups()) check.fail("experts take no residual");
     check_aligned_matrix(check, "the residual", layer.residual->x, layer.y.shape);
   }
 }
 
-void apply_layer(LayerCall& pass, const Operand& x, const ForwardLayer& layer) {
+void apply_layer(LayerCall& pass, const LayerInput& x, const ForwardLayer& layer) {
   const Call::Scope scope(pass);
+  const auto& residual = layer.residual;
+  Fusions fusions =
+      residual ? Fusions{.residual = residual->x, .multiplier = residual->multiplier} : Fusions{};
+  if (layer.adapter) fusions.low_rank = find_output_term(pass, *layer.adapter, x.values);
   const Operand weight = pass.casts().is_fp8_forward
                              ? Operand::of(weight_in_fp8(pass, layer))
-                             : Operand{in_half_precision(pass, layer.weight, x.codes.dtype)};
-  const auto& residual = layer.residual;
-  const Fusions fusions =
-      residual ? Fusions{.residual = residual->x, .multiplier = residual->multiplier} : Fusions{};
-  multiply(pass, x, weight, layer.y, {.bias = layer.bias}, Store::overwrite,
+                             : Operand{in_half_precision(pass, layer.weight, x.values.dtype)};
+  multiply(pass, x.operand, weight, layer.y, {.bias = layer.bias}, Store::overwrite,
            {pass.input_groups() ? Ragged::padded_rows : Ragged::rows, pass.groups()}, fusions);
 }
 
@@ -145,7 +173,7 @@ void project(LayerCall& pass, const ForwardInput& input, std::span<const Forward
   for (const ForwardLayer& layer : layers) check_layer(pass, layer, input.x.shape.columns);
   const Call::Scope scope(pass);
   // X first: the operation before has just left it in the L2 cache.
-  const Operand x = input_operand(pass, input, layers.front().y.dtype);
+  const LayerInput x = prepare_input(pass, input, layers);
   for (const ForwardLayer& layer : layers) apply_layer(pass, x, layer);
 }
 
@@ -163,7 +191,7 @@ void project_forward(const ForwardInput& input, std::span<const ForwardLayer> la
                      const Context& context) {
   LayerCall pass(context, recipe, input.x.shape.rows, input.offsets);
   pass.adopt(input.frozen);
-  pass.expect_products(static_cast<int>(layers.size()));
+  pass.expect_products(kForwardProducts * static_cast<int>(layers.size()));
   project(pass, input, layers);
 }
 
@@ -179,14 +207,14 @@ void gated_mlp_forward(const GatedMlpForward& mlp, Recipe recipe, const Context&
   const std::int64_t hidden_features = product.gate.shape.columns;
   if (mlp.counts) product.counts = start_counts(pass, *mlp.counts);
 
-  pass.expect_products(3);
+  pass.expect_products(kForwardProducts * 3);
   const std::array layers{mlp.gate, mlp.up};
   project(pass, mlp.input, std::span(layers).first(mlp.form == MlpForm::gated ? 2 : 1));
 
   ForwardLayer down = mlp.down;
   down.y = pass.take_rows_for("the output", mlp.down.y);
   check_layer(pass, down, hidden_features);
-  apply_layer(pass, hidden_operand(pass, product, mlp.product_scale), down);
+  apply_layer(pass, prepare_hidden(pass, product, mlp), down);
   pass.deliver(down.y, mlp.down.y);
 }
 

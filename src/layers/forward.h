@@ -12,8 +12,14 @@ namespace octavo {
 /// For an input of this many features.
 void check_layer(const LayerCall& pass, const ForwardLayer& layer, std::int64_t features);
 
-/// Brings the weight into the precision of `x`, and multiplies.
-void apply_layer(LayerCall& pass, const Operand& x, const ForwardLayer& layer);
+/// A layer's input as its products read it.
+struct LayerInput {
+  Operand operand;
+  View values = {};  ///< in 16 bits, if a layer has an adapter
+};
+
+/// Brings the weight into the precision of the operand, and multiplies.
+void apply_layer(LayerCall& pass, const LayerInput& x, const ForwardLayer& layer);
 
 /// Checks the layers, of which there is one or more, casts their input and applies them.
 void project(LayerCall& pass, const ForwardInput& input, std::span<const ForwardLayer> layers);

@@ -15,6 +15,7 @@
 #include <optional>
 #include <span>
 
+#include "layers/adapter.h"
 #include "layers/norm.h"
 #include "octavo/context.h"
 #include "octavo/quantized.h"
@@ -57,6 +58,7 @@ struct ForwardLayer {
   View y;
   View weight_scale;                      ///< written for dX, if the pass casts the weight
   std::optional<Residual> residual = {};  ///< not with groups
+  std::optional<Adapter> adapter = {};
 };
 
 void project_forward(const ForwardInput& input, std::span<const ForwardLayer> layers, Recipe recipe,
@@ -73,7 +75,8 @@ struct BackwardNorm {
 struct BackwardInput {
   std::optional<View> x_gradient;
   SavedInput saved;  ///< read only for dW
-  /// These two are read for the gradients of a norm, and for a dW whose input has no saved codes.
+  /// These two are read for the gradients of a norm and of an adapter's first factor, and for a dW
+  /// whose input has no saved codes.
   View x = {};
   std::optional<BackwardNorm> norm = {};
   std::optional<Indices> offsets = {};
@@ -90,6 +93,7 @@ struct BackwardLayer {
   std::optional<View> weight_gradient;
   std::optional<View> bias_gradient;
   float multiplier = 1;  ///< of the forward pass's residual sum; not for gate or up
+  std::optional<Adapter> adapter = {};
 };
 
 /// `gradients` has the G of each layer. A layer that gets none is left out of both.

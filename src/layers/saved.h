@@ -3,7 +3,8 @@
 // It all lies in two vectors, so that the caller allocates twice and knows no recipe:
 //
 //   e4m3      the codes of X, unless the backward pass casts it again
-//   float32   | each weight's scales | the norm's statistics | the product's scales | X's scales |
+//   float32   | each adapter's T, in bfloat16 | each weight's scales | the norm's statistics |
+//             | the product's scales | X's scales |
 //
 // `Size` is an integer, or a compiler's symbolic size. So nothing here branches on one.
 #pragma once
@@ -30,11 +31,12 @@ struct BlockShape {
   std::array<Size, kMaxProjections> widths{};
   bool is_mlp = false;
   bool has_norm = false;
-  bool is_frozen = false;      ///< then no weight is cast, and none has a gradient
-  bool saves_input = false;    ///< for a dW
-  bool recasts_input = false;  ///< then no codes are saved for that
-  bool is_centered = false;    ///< of the norm
-  bool is_joined = false;      ///< an MLP's first layer is twice the hidden width
+  bool is_frozen = false;                     ///< then no weight is cast, and none has a gradient
+  bool saves_input = false;                   ///< for a dW
+  bool recasts_input = false;                 ///< then no codes are saved for that
+  bool is_centered = false;                   ///< of the norm
+  bool is_joined = false;                     ///< an MLP's first layer is twice the hidden width
+  std::array<Size, kMaxProjections> ranks{};  ///< of each layer's adapter, or 0
 };
 
 template <typename Size>
@@ -49,6 +51,7 @@ struct SavedLayout {
 
   Size code_count = 0;
   Size float_count = 0;
+  std::array<Piece, kMaxProjections> inner_products;  ///< first, and so with aligned rows
   std::array<Piece, kMaxProjections> weight_scales;
   Piece statistics;
   std::optional<Piece> product_scale;
@@ -60,6 +63,10 @@ struct SavedLayout {
   explicit SavedLayout(const BlockShape<Size>& block) : x_rows(block.rows) {
     const RecipeCasts casts = RecipeCasts::of(block.recipe);
     const Size hidden = block.is_joined ? block.widths[0] / 2 : block.widths[0];
+    for (std::size_t i = 0; i < kMaxProjections; ++i) {
+      inner_products.at(i) =
+          take(1, block.rows, round_up(block.ranks.at(i), kRowAlignmentBytes / 2) / 2);
+    }
     const bool casts_operands = !block.is_frozen && casts.is_fp8_forward;
     for (std::size_t i = 0; i < kMaxProjections && casts_operands; ++i) {
       const bool is_down = block.is_mlp && i == kDownLayer;
@@ -118,6 +125,12 @@ class SavedTensors {
 
   const Layout& layout() const { return layout_; }
   View weight_scale(std::size_t layer) const { return view(layout_.weight_scales.at(layer)); }
+  View inner_product(std::size_t layer, std::int64_t rank) const {
+    const View floats = view(layout_.inner_products.at(layer));
+    return {
+        floats.data, DType::bfloat16, {1, floats.shape.rows, rank}, {0, 2 * floats.strides.row, 1}};
+  }
+
   View statistics() const { return view(layout_.statistics); }
 
   std::optional<View> product_scale() const {

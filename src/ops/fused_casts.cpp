@@ -51,7 +51,7 @@ bool suits_tile_job(const CastRequest& request) {
 class ComputedTiles {
  public:
   /// If `values` has data, the matrix is stored there.
-  ComputedTiles(Call& call, const CastRequest& request, const View& like, const View& values = {})
+  ComputedTiles(Call& call, const CastRequest& request, const View& like, const View& values)
       : call_(call), request_(request) {
     outputs_.values = values;
     if (values.data != nullptr) return;
@@ -81,18 +81,18 @@ class ComputedTiles {
   View tile_sums_;
 };
 
-/// For a request that isn't joined. Gradients are also stored in those of `values` that have data.
+/// For a request that isn't joined.
 void run_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
-                        const GatedGradientRequest& request, const GateAndUp& values = {}) {
+                        const GatedGradientRequest& request) {
   if (gradient.shape.elements() == 0) {
     cast(call, gradient, request.first);
     cast(call, gradient, request.second);
     return cast(call, gradient, request.product);
   }
   const Call::Scope scope(call);
-  const std::array results{ComputedTiles(call, request.first, gradient, values.gate),
-                           ComputedTiles(call, request.second, gradient, values.up),
-                           ComputedTiles(call, request.product, gradient)};
+  const std::array results{ComputedTiles(call, request.first, gradient, request.first_values),
+                           ComputedTiles(call, request.second, gradient, request.second_values),
+                           ComputedTiles(call, request.product, gradient, request.product_values)};
   View weight_shares;
   if (request.weight_gradient) {
     weight_shares =
@@ -170,22 +170,30 @@ GateAndUp GateAndUp::of(MlpForm form, const View& first, const View& second) {
 
 void cast_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
                          const GatedGradientRequest& request) {
-  if (!is_joined(request.form) || request.first.is_empty()) {
+  const bool is_stored = request.first_values.data != nullptr;
+  if (!is_joined(request.form) || (request.first.is_empty() && !is_stored)) {
     return run_gated_gradient(call, product, gradient, request);
   }
   const auto [batches, rows, hidden] = gradient.shape;
   const CastRequest& joined = request.first;
-  GatedGradientRequest halves{.first = {}, .second = {}, .product = request.product};
+  GatedGradientRequest halves{.first = {},
+                              .second = {},
+                              .product = request.product,
+                              .product_values = request.product_values};
   // Each half writes its own part of the joined forms, unless a scale would span both.
-  if (hidden % kTileLength == 0 && suits_tile_job(joined)) {
+  if (!is_stored && hidden % kTileLength == 0 && suits_tile_job(joined)) {
     const bool gate_is_first = request.form == MlpForm::gate_up;
     halves.first = joined.column_slice(gate_is_first ? 0 : hidden, hidden);
     halves.second = joined.column_slice(gate_is_first ? hidden : 0, hidden);
     return run_gated_gradient(call, product, gradient, halves);
   }
   const Call::Scope scope(call);
-  const View values = call.take_values(gradient.dtype, {batches, rows, 2 * hidden});
-  run_gated_gradient(call, product, gradient, halves, GateAndUp::of(request.form, values));
+  const View values = is_stored ? request.first_values
+                                : call.take_values(gradient.dtype, {batches, rows, 2 * hidden});
+  const GateAndUp parts = GateAndUp::of(request.form, values);
+  halves.first_values = parts.gate;
+  halves.second_values = parts.up;
+  run_gated_gradient(call, product, gradient, halves);
   cast(call, values, joined);
 }
 
@@ -199,7 +207,9 @@ void store_gated(Call& call, const GatedProduct& product, const View& out) {
 
 void store_gated_gradient(Call& call, const GatedProduct& product, const View& gradient,
                           const GateAndUp& out) {
-  run_gated_gradient(call, product, gradient, {}, out);
+  run_gated_gradient(
+      call, product, gradient,
+      {.first = {}, .second = {}, .first_values = out.gate, .second_values = out.up});
 }
 
 }  // namespace octavo

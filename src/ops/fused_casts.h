@@ -69,6 +69,10 @@ struct GatedGradientRequest {
   /// The gradient of the row weights: one row, in the order of the choices.
   std::optional<View> weight_gradient = {};
   const int* choice_of_row = nullptr;
+  // Each of the three matrices is also stored here, if this has data. Not with groups.
+  View first_values = {};
+  View second_values = {};
+  View product_values = {};
 };
 
 /// `gradient` is the gradient of the gated product.

@@ -22,7 +22,8 @@ from octavo._bridge.operator import operator
 from octavo._bridge.replay import CoreCall, execute
 from octavo._bridge.strides import empty_matrices
 
-# The operator takes these by their numbers, in one list: a schema has at most 64 arguments.
+# A schema has at most 64 arguments. So the operator takes these by their numbers in one list, and
+# all shapes in another.
 _DTYPES = (None, *FLOAT_DTYPES)
 
 
@@ -39,7 +40,9 @@ class Request(NamedTuple):
 
     def as_arguments(self) -> Flat:
         numbers = list(map(_DTYPES.index, self.dtypes))
-        return *self.options, *self.shapes, numbers, self.column_major
+        lengths = [length for shape in self.shapes for length in shape or ()]
+        dimensions = [-1 if shape is None else len(shape) for shape in self.shapes]
+        return *self.options, lengths, dimensions, numbers, self.column_major
 
 
 class _Shaped(NamedTuple):
@@ -136,13 +139,14 @@ def register_backward(
         + ["Tensor? skip_gradient"] * block.has_skip,
         [f"Tensor? {slot.name}" for slot in (*slots[:tensors], *signature.outputs.slots)],
         [f"{slot.type} {slot.name}" for slot in slots[tensors:]],
-        [f"SymInt[]? {slot.name}_shape" for slot in differentiable],
     )
     ends = itertools.accumulate(map(len, sections), initial=0)
-    split = itemgetter(*itertools.starmap(slice, itertools.pairwise(ends)), -2, -1)
+    split = itemgetter(*itertools.starmap(slice, itertools.pairwise(ends)), -4, -3, -2, -1)
 
     def read(flat: Flat) -> tuple[Flat, Flat, Request]:
-        incoming, saved, options, shapes, numbers, column_major = split(flat)
+        incoming, saved, options, lengths, dimensions, numbers, column_major = split(flat)
+        rest = iter(lengths)
+        shapes = tuple(None if n < 0 else [*itertools.islice(rest, n)] for n in dimensions)
         dtypes = tuple(_DTYPES[number] for number in numbers)
         return incoming, saved, Request(options, shapes, dtypes, column_major)
 
@@ -166,7 +170,8 @@ def register_backward(
             if shapes[i] is not None and incoming[slots[i].member or 0] is not None
         )
 
-    arguments = ", ".join((*itertools.chain(*sections), "int[] dtypes", "int[] column_major"))
+    lists = "SymInt[] lengths", "int[] dimensions", "int[] dtypes", "int[] column_major"
+    arguments = ", ".join(itertools.chain(*sections, lists))
     return operator(
         f"{name}_backward({arguments}) -> ({', '.join(['Tensor'] * len(differentiable))})",
         fake,

@@ -10,13 +10,14 @@ from torch import Tensor
 
 Flat = tuple[Any, ...]
 
-_SCHEMA_TYPES = {
+_SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     torch.dtype: "ScalarType",
     bool: "bool",
     float: "float",
     str: "str",
     int: "int",
+    tuple[float, ...]: "float[]",
 }
 
 
@@ -39,19 +40,22 @@ class Slot(NamedTuple):
 
 
 def _schema_type(annotation: Any) -> str:
-    kind, *optional = get_args(annotation) or (annotation,)
+    kind, *optional = (annotation,) if annotation in _SCHEMA_TYPES else get_args(annotation)
     return _SCHEMA_TYPES[kind] + "?" * len(optional)
 
 
 class Fields:
-    """Each field is a tensor or an option, either of which may be optional, or a tuple of such."""
+    """Each field is a tensor or an option, either of which may be optional, or a tuple of such.
+
+    A `tuple[float, ...]` is one option, of any length.
+    """
 
     def __init__(self, kind: Any) -> None:
         self.slots: list[Slot] = []
         places: list[int | slice] = []
         for field, annotation in kind.__annotations__.items():
             start = len(self.slots)
-            if get_origin(annotation) is tuple:
+            if get_origin(annotation) is tuple and annotation not in _SCHEMA_TYPES:
                 members = enumerate(get_args(annotation))
                 self.slots += [Slot(field, _schema_type(each), i) for i, each in members]
                 places.append(slice(start, len(self.slots)))

@@ -30,12 +30,14 @@ class BlockShape(NamedTuple):
     recasts_input: bool = False
     is_centered: bool = False
     is_joined: bool = False
+    ranks: tuple[int, ...] = ()
+    """Of each layer's adapter, or 0. Empty if none has one."""
 
     def empty_saved(self, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The codes and the scales."""
         codes, scales = _core.saved_sizes(self, type(like) is not Tensor)
         has_codes = self.saves_input and not self.recasts_input
-        has_scales = self.has_norm or not self.is_frozen
+        has_scales = self.has_norm or len(self.ranks) > 0 or not self.is_frozen
         return (
             like.new_empty(codes, dtype=torch.float8_e4m3fn) if has_codes else None,
             like.new_empty(scales, dtype=torch.float32) if has_scales else None,

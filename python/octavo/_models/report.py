@@ -14,6 +14,7 @@ from octavo._models.convert import example as examples
 from octavo._models.convert.arguments import check_model
 from octavo._models.convert.decisions import NEVER_CALLED, decide
 from octavo._models.convert.frozen import Frozen
+from octavo.nn._fusion import lora
 from octavo.nn._fusion.execution import observing
 from octavo.nn._fusion_guards import is_watched
 from octavo.nn._head import layer as head_layer
@@ -97,6 +98,14 @@ def _why_no_loss(head: torch.nn.Module, tokens: int, verdict: losses.Verdict) ->
     return f"fused with its loss from {min_rows} tokens on" if tokens < min_rows else ""
 
 
+def _why_adapters_are_unfused(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+    active: Any = {each: lora.active_names(each) for each in filter(lora.is_lora, model.modules())}
+    reasons = {
+        each.base_layer: lora.obstacle(each, names, ()) for each, names in active.items() if names
+    }
+    return {base: reason for base, reason in reasons.items() if reason}
+
+
 def report(model: torch.nn.Module, example: examples.Example) -> Report:
     """Runs `model` forward on `example`, and tells what each layer did.
 
@@ -122,7 +131,7 @@ def report(model: torch.nn.Module, example: examples.Example) -> Report:
 
     tokens = examples.count_tokens("report", model, example, measure)
     blocks = structure.of(model)
-    unfused = _why_unfused(model, blocks.scopes)
+    unfused = _why_adapters_are_unfused(model) | _why_unfused(model, blocks.scopes)
     recipe = next((each.recipe for each in layers if classes.is_fp8(each)), "rowwise")
     verdicts = losses.decide(model, tokens_of=tokens)
     rows = []

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from octavo._bridge import torch_internals
 from octavo._bridge.checks import PLAIN_TYPES, is_foreign
+from octavo._layers.fused import Adapted
 from octavo._layers.weight import FrozenWeight
 
 KNOWN_FORWARDS: dict[type, object] = {}
@@ -76,6 +77,8 @@ def input_rule(weight: object, bias: Tensor | None) -> object:
         return None
     if type(weight) in PLAIN_TYPES:
         return "float"
+    if type(weight) is Adapted:
+        return input_rule(weight.weight, None)
     if isinstance(weight, FrozenWeight):
         # A static scale belongs to one layer's cast of its input.
         is_taken = weight.input_scale is None and not is_foreign(type(weight.codes))

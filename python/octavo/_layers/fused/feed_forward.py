@@ -20,6 +20,7 @@ from octavo._bridge.gathered import unpack
 from octavo._bridge.replay import CoreCall
 from octavo._bridge.strides import as_rows
 from octavo._layers.fused import layer_input
+from octavo._layers.fused.adapter import Adapted, Adapters, separate
 from octavo._layers.fused.gate import (
     CORE_ACTIVATIONS,
     FORMS,
@@ -30,7 +31,13 @@ from octavo._layers.fused.gate import (
     core_gate,
     hidden_width,
 )
-from octavo._layers.fused.layer_input import NORM_READS, OPERATION, LayerBlock, as_weight
+from octavo._layers.fused.layer_input import (
+    INPUT_VALUES,
+    NORM_READS,
+    OPERATION,
+    LayerBlock,
+    as_weight,
+)
 from octavo._layers.fused.operands import (
     NO_NORM,
     NO_RESIDUAL,
@@ -56,10 +63,19 @@ class _Inputs(NamedTuple):
     gate_bias: Tensor | None
     up_bias: Tensor | None
     down_bias: Tensor | None
+    # The adapters' factors.
+    gate_first: Tensor | None
+    up_first: Tensor | None
+    down_first: Tensor | None
+    gate_second: Tensor | None
+    up_second: Tensor | None
+    down_second: Tensor | None
+    seeds: tuple[Tensor | None, Tensor | None, Tensor | None]
     # Of frozen weights: all or none.
     gate_scale: Tensor | None
     up_scale: Tensor | None
     down_scale: Tensor | None
+    adapter_options: tuple[float, ...]
     epsilon: float | None
     """None if there is no norm."""
     weight_offset: float
@@ -90,7 +106,10 @@ class _Outputs(NamedTuple):
 
 # The product isn't saved: the backward pass computes it again.
 _PRODUCT = ("gate_output", "up_output", "scales")
-_THROUGH_DOWN = (*_PRODUCT, "down", "down_scale")
+_FACTORS = ("gate_first", "up_first", "down_first", "gate_second", "up_second", "down_second")
+# The layout of the saved scales depends on whether there are frozen ones.
+_ADAPTERS = (*_FACTORS, "seeds", "scales", "down_scale")
+_THROUGH_DOWN = (*_PRODUCT, *_ADAPTERS, "down")
 _THROUGH_ALL = (*_THROUGH_DOWN, "gate", "up", "gate_scale", "up_scale", *NORM_READS)
 
 
@@ -124,6 +143,12 @@ def _addend(given: _Inputs) -> Tensor | None:
     return given.x if given.adds_input else given.residual
 
 
+def _adapters(given: _Inputs) -> Adapters:
+    firsts = given.gate_first, given.up_first, given.down_first
+    seconds = given.gate_second, given.up_second, given.down_second
+    return Adapters(firsts, seconds, given.seeds, given.adapter_options)
+
+
 def _weights(given: _Inputs, sizes: BlockShape) -> tuple[Any, ...]:
     hidden = hidden_width(given.form, sizes.widths[0])
     return (
@@ -134,7 +159,8 @@ def _weights(given: _Inputs, sizes: BlockShape) -> tuple[Any, ...]:
 
 
 class _Mlp(LayerBlock[_Inputs, _Outputs]):
-    inputs, outputs, weights, reports = _Inputs, _Outputs, ("gate", "up", "down"), ("counts",)
+    inputs, outputs, reports = _Inputs, _Outputs, ("counts",)
+    weights = "gate", "up", "down", *_FACTORS
     reads: ClassVar = {
         "x": _THROUGH_ALL,
         "norm_weight": _THROUGH_ALL,
@@ -146,6 +172,12 @@ class _Mlp(LayerBlock[_Inputs, _Outputs]):
         "gate_bias": _THROUGH_DOWN,
         "up_bias": _THROUGH_DOWN,
         "down_bias": (),
+        "gate_first": (*_THROUGH_DOWN, INPUT_VALUES),
+        "up_first": (*_THROUGH_DOWN, INPUT_VALUES),
+        "down_first": (*_PRODUCT, *_ADAPTERS),
+        "gate_second": _THROUGH_DOWN,
+        "up_second": _THROUGH_DOWN,
+        "down_second": _ADAPTERS,
     }
 
     def check(self, given: _Inputs) -> None:
@@ -170,6 +202,7 @@ class _Mlp(LayerBlock[_Inputs, _Outputs]):
             recasts_input=given.recasts_input,
             is_centered=given.is_centered,
             is_joined=given.form in JOINED,
+            ranks=_adapters(given).ranks(),
         )
 
     def allocate(self, given: _Inputs, sizes: BlockShape) -> _Outputs:
@@ -186,10 +219,11 @@ class _Mlp(LayerBlock[_Inputs, _Outputs]):
 
     def forward(self, given: _Inputs, sizes: BlockShape, out: _Outputs) -> CoreCall:
         gate, up, down = _weights(given, sizes)
+        adapter = _adapters(given).for_core
         layers: Flat = (
-            (*gate, given.gate_bias, out.gate_output),
-            (*up, given.up_bias, out.up_output),
-            (*down, given.down_bias, out.y),
+            (*gate, given.gate_bias, out.gate_output, *adapter(0)),
+            (*up, given.up_bias, out.up_output, *adapter(1)),
+            (*down, given.down_bias, out.y, *adapter(2)),
         )
         return partial(
             _core.gated_mlp_forward,
@@ -209,10 +243,11 @@ class _Mlp(LayerBlock[_Inputs, _Outputs]):
     ) -> CoreCall:
         gate, up, down = _weights(given, sizes)
         gradient, skip = incoming
+        adapter = partial(_adapters(given).for_core, gradients=_adapters(gradients))
         layers: Flat = (
-            (*gate, gradients.gate, gradients.gate_bias),
-            (*up, gradients.up, gradients.up_bias),
-            (*down, gradients.down, gradients.down_bias),
+            (*gate, gradients.gate, gradients.gate_bias, *adapter(0)),
+            (*up, gradients.up, gradients.up_bias, *adapter(1)),
+            (*down, gradients.down, gradients.down_bias, *adapter(2)),
         )
         return partial(
             _core.gated_mlp_backward,
@@ -233,7 +268,7 @@ _MLP = _Mlp("mlp", OPERATION)
 
 def _inputs(
     x: Tensor,
-    weights: Sequence[Weight | None],
+    weights: Sequence[Any],
     biases: Sequence[Tensor | None],
     norm: Norm | None,
     residual: Residual | None,
@@ -248,9 +283,11 @@ def _inputs(
     addend, multiplier = residual or NO_RESIDUAL
     # The norm's kernel has room for one gradient that goes around it.
     adds_input = addend is x and norm is not None and not passes_input
+    weights, (firsts, seconds, seeds, adapter_options) = separate(weights, 3)
     codes, scales, amax_limit = layer_input.flat_weights(weights)
     flat: Flat = (
-        *(x, norm_weight, norm_bias, None if adds_input else addend, *codes, *biases, *scales),
+        *(x, norm_weight, norm_bias, None if adds_input else addend, *codes, *biases),
+        *(*firsts, *seconds, seeds, *scales, adapter_options),
         *(epsilon, weight_offset, is_centered, multiplier, adds_input, amax_limit, recipe, dtype),
         *layer_input.plan_saving(x, norm, weights[:2], is_kept=False),
         *gate_options,
@@ -261,7 +298,7 @@ def _inputs(
 
 def mlp(
     x: Tensor,
-    weights: Sequence[Weight],
+    weights: Sequence[Weight | Adapted],
     biases: Sequence[Tensor | None],
     *,
     norm: Norm | None = None,

@@ -19,6 +19,8 @@ OPERATION = "linear"
 
 #: What a norm's gradients read, and what casts X again.
 NORM_READS = ("x", "norm_weight", "norm_bias", "scales")
+#: Among a gradient's reads: X in 16 bits, as an adapter's first factor multiplies it.
+INPUT_VALUES = "the input's values"
 
 
 class LayerBlock(Block[Inputs, Outputs]):
@@ -27,7 +29,7 @@ class LayerBlock(Block[Inputs, Outputs]):
     addend, has_skip = "residual", True
 
     def kept(self, read: set[str], given: set[str]) -> set[str]:
-        if "codes" in read and "codes" not in given:
+        if INPUT_VALUES in read or ("codes" in read and "codes" not in given):
             return read.union(NORM_READS)
         return read if "epsilon" in given else read - {"x"}
 

@@ -16,7 +16,8 @@ from octavo._bridge.gathered import unpack
 from octavo._bridge.replay import CoreCall
 from octavo._bridge.strides import as_rows
 from octavo._layers.fused import layer_input
-from octavo._layers.fused.layer_input import NORM_READS, OPERATION, LayerBlock
+from octavo._layers.fused.adapter import Adapted, Adapters, separate
+from octavo._layers.fused.layer_input import INPUT_VALUES, NORM_READS, OPERATION, LayerBlock
 from octavo._layers.fused.operands import (
     NO_NORM,
     NO_RESIDUAL,
@@ -41,7 +42,11 @@ class _Inputs(NamedTuple):
     residual: Tensor | None
     weights: _PerLayer
     biases: _PerLayer
+    firsts: _PerLayer
+    seconds: _PerLayer
+    seeds: _PerLayer
     frozen_scales: _PerLayer
+    adapter_options: tuple[float, ...]
     epsilon: float | None
     """None if there is no norm."""
     weight_offset: float
@@ -61,21 +66,39 @@ class _Outputs(NamedTuple):
     scales: Tensor | None
 
 
-def _layers(given: _Inputs, sizes: BlockShape, *others: _PerLayer) -> tuple[Any, ...]:
-    layers = zip(sizes.widths, given.weights, given.frozen_scales, *others, strict=False)
+def _adapters(given: _Inputs) -> Adapters:
+    return Adapters(given.firsts, given.seconds, given.seeds, given.adapter_options)
+
+
+def _layers(
+    given: _Inputs,
+    sizes: BlockShape,
+    third: _PerLayer,
+    fourth: _PerLayer,
+    gradients: Adapters | None = None,
+) -> tuple[Any, ...]:
+    adapters = _adapters(given)
     return tuple(
         [
-            (*unpack(weight, scale, sizes.features, given.recipe), first, second)
-            for _, weight, scale, first, second in layers
+            (
+                *unpack(given.weights[i], given.frozen_scales[i], sizes.features, given.recipe),
+                third[i],
+                fourth[i],
+                *adapters.for_core(i, gradients),
+            )
+            for i in range(len(sizes.widths))
         ]
     )
 
 
-_THROUGH_WEIGHTS = ("weights", "frozen_scales", *NORM_READS)
+# The layout of the saved scales depends on whether there are frozen ones.
+_ADAPTERS = ("firsts", "seconds", "seeds", "scales", "frozen_scales")
+_THROUGH_WEIGHTS = ("weights", *_ADAPTERS, *NORM_READS)
 
 
 class _Projections(LayerBlock[_Inputs, _Outputs]):
-    inputs, outputs, weights, results = _Inputs, _Outputs, ("weights",), ("ys",)
+    inputs, outputs, results = _Inputs, _Outputs, ("ys",)
+    weights = "weights", "firsts", "seconds"
     reads: ClassVar = {
         "x": _THROUGH_WEIGHTS,
         "norm_weight": _THROUGH_WEIGHTS,
@@ -83,6 +106,8 @@ class _Projections(LayerBlock[_Inputs, _Outputs]):
         "residual": (),
         "weights": ("codes", "scales"),
         "biases": (),
+        "firsts": (*_ADAPTERS, INPUT_VALUES),
+        "seconds": _ADAPTERS,
     }
 
     def check(self, given: _Inputs) -> None:
@@ -115,6 +140,7 @@ class _Projections(LayerBlock[_Inputs, _Outputs]):
             saves_input=given.saves_input,
             recasts_input=given.recasts_input,
             is_centered=given.is_centered,
+            ranks=_adapters(given).ranks(),
         )
 
     def allocate(self, given: _Inputs, sizes: BlockShape) -> _Outputs:
@@ -142,7 +168,7 @@ class _Projections(LayerBlock[_Inputs, _Outputs]):
             host,
             sizes.with_saved(out),
             layer_input.backward_input(given, gradients, skip=incoming[-1]),
-            _layers(given, sizes, gradients.weights, gradients.biases),
+            _layers(given, sizes, gradients.weights, gradients.biases, _adapters(gradients)),
             tuple([None if gradient is None else as_rows(gradient) for gradient in of_ys]),
             None,
             given.multiplier,
@@ -158,7 +184,7 @@ def _padded(tensors: Sequence[Tensor | None]) -> Any:
 
 def project(
     x: Tensor,
-    weights: Sequence[Weight],
+    weights: Sequence[Weight | Adapted],
     biases: Sequence[Tensor | None],
     *,
     norm: Norm | None = None,
@@ -172,7 +198,7 @@ def project(
 
     Args:
         x: [..., in_features].
-        weights: all frozen, or none.
+        weights: all frozen, or none. Each may have an adapter.
         biases: a tensor or None for each weight.
         norm: applied to `x` first.
         recipe: that of frozen weights, if they are.
@@ -185,12 +211,14 @@ def project(
     layer_input.check_counts(count, len(biases), _COUNTS)
     norm_weight, epsilon, weight_offset, norm_bias, is_centered = norm or NO_NORM
     addend, multiplier = residual or NO_RESIDUAL
-    codes, scales, amax_limit = layer_input.flat_weights(weights)
+    bare, adapters = separate(weights, MAX_LAYERS)
+    codes, scales, amax_limit = layer_input.flat_weights(bare)
     passes = passes_input and can_pass(x)
     given = _Inputs(
-        *(x, norm_weight, norm_bias, addend, _padded(codes), _padded(biases), _padded(scales)),
+        *(x, norm_weight, norm_bias, addend, _padded(codes), _padded(biases)),
+        *(*adapters[:3], _padded(scales), adapters.options),
         *(epsilon, weight_offset, is_centered, multiplier, amax_limit, recipe, dtype),
-        *layer_input.plan_saving(x, norm, weights, input_is_kept),
+        *layer_input.plan_saving(x, norm, bare, input_is_kept),
         passes,
     )
     out: tuple[Tensor, ...] = _PROJECTIONS(given)

@@ -64,12 +64,14 @@ def runs_in_fp8(module: torch.nn.Module) -> bool:
 
 
 def _names(group: structure.Group) -> tuple[str, ...]:
-    name_of = {child: name for name, child in group.owner.named_children()}
+    name_of = {layer: name for name, layer in structure.linear_children(group.owner).items()}
     return tuple(name_of[layer] for layer in group.readers)
 
 
 def fuse(found: structure.Structure) -> None:
     """Of the scopes that hold an FP8 layer. Hooks play no part: each call looks for them."""
+    # A LoRA layer may be a scope itself, and must not run otherwise in its first call than later.
+    scopes.take_in_adapters()
     shared = defaultdict(list)
     for group in found.groups:
         if len(group.readers) > 1 and all(map(runs_in_fp8, group.readers)):

@@ -48,6 +48,15 @@ def _is_linear(module: torch.nn.Module) -> bool:
     return classes.plain_base(module) is not None
 
 
+def linear_children(owner: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By name, and each from within its LoRA layer."""
+    children: Any = {
+        name: child._modules.get("base_layer", child) if "lora_A" in child._modules else child
+        for name, child in owner.named_children()
+    }
+    return {name: child for name, child in children.items() if _is_linear(child)}
+
+
 def width_of(norm: torch.nn.Module) -> int:
     return next((len(parameter) for parameter in norm.parameters()), _ANY_WIDTH)
 
@@ -95,7 +104,7 @@ def scopes(model: torch.nn.Module) -> list[torch.nn.Module]:
     def visit(module: torch.nn.Module, is_within: bool) -> None:
         if _is_linear(module) or layer_count(module) == 0:
             return
-        is_wanted = not is_within or sum(map(_is_linear, module.children())) > 1
+        is_wanted = not is_within or len(linear_children(module)) > 1
         if is_wanted and _can_be_scope(module) and not holds_stack(module):
             found[module], is_within = None, True
         for child in module.children():
@@ -122,10 +131,10 @@ def _variables_read(forward: Any) -> dict[str, tuple[str, int]]:
 
 def _readers(owner: torch.nn.Module) -> list[list[torch.nn.Module]]:
     """The linear children that its code gives one variable, in the order of their calls."""
-    children = dict(owner.named_children())
+    children = linear_children(owner)
     alike = defaultdict(list)
     for name, variable in _variables_read(classes.original_class(owner).forward).items():
-        if name in children and _is_linear(children[name]):
+        if name in children:
             alike[variable, classes.features(children[name])[0]].append(children[name])
     return [layers[: fused.MAX_LAYERS] for layers in alike.values() if len(layers) > 1]
 
@@ -151,7 +160,7 @@ def _groups(all_scopes: list[torch.nn.Module]) -> Iterator[Group]:
         seen.update(parts)
         has_norm = any(map(_is_slow_norm, parts))
         for owner in parts:
-            layers, shared = list(filter(_is_linear, owner.children())), _readers(owner)
+            layers, shared = list(linear_children(owner).values()), _readers(owner)
             # After a ReLU, bf16 saves as little as the fused block, so its layers are judged alone.
             is_rectified = any(isinstance(each, torch.nn.ReLU) for each in owner.children())
             if not is_rectified and (mlp := _mlp(layers, shared)):

@@ -21,5 +21,6 @@ walks again. So a recorded operation costs the host one lookup.
     norm_inputs.py  the inputs that blocks save for norms, and writes to them
     skipped.py      the values that blocks have run past, whose gradients would be partial
     norms.py        which modules are norms, as activations.py tells activations
+    lora.py         the adapters of peft's layers, which blocks take with their weights
     compiled.py     the same blocks under torch.compile, which needs nothing deferred
 """

@@ -16,7 +16,7 @@ from octavo._bridge.autograd import output_dtype
 from octavo._layers import fused
 from octavo._layers.fused import Norm
 from octavo.nn import _fusion_guards as guards
-from octavo.nn._fusion import norms
+from octavo.nn._fusion import lora, norms
 from octavo.nn._fusion.operations import is_write_by_name, writes_by_option
 
 _MULTIPLICATIONS = (torch.mul, Tensor.mul, Tensor.__mul__)
@@ -50,8 +50,8 @@ class _Notes(TorchFunctionMode):
         self.groups, self.graph = groups, torch_internals.traced_graph_id()
         self.is_grad_enabled = torch.is_grad_enabled()
         self.notes: list[tuple[Tensor, Any]] = []
-        #: Outputs that were computed with those of another layer: the layer, its input, the output.
-        self.ready: list[tuple[Any, Tensor, Tensor]] = []
+        #: Outputs that were computed with those of another layer: the layer, the output, its note.
+        self.ready: list[tuple[Any, Tensor, _Projected]] = []
 
     def note_of(self, tensor: Any) -> Any:
         if isinstance(tensor, Tensor) and torch.is_grad_enabled() == self.is_grad_enabled:
@@ -163,26 +163,39 @@ class _Notes(TorchFunctionMode):
             is_kept = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
             y = None if is_kept else self._mlp(x, own)
             if y is None:
-                y = self._projection(layer, own)
-                self.add(y, own)
+                y, note = self._projection(layer, own)
+                self.add(y, note)
         return y
 
-    def _projection(self, layer: Any, own: _Projected) -> Tensor:
+    def _projection(self, layer: Any, own: _Projected) -> tuple[Tensor, _Projected]:
+        """The note has the weight that gave the output, since an adapter's holds its seed."""
         is_usual = torch.is_grad_enabled() == self.is_grad_enabled
-        for i, (known, read, _) in enumerate(self.ready):
-            if is_usual and known is layer and read is own.x:
-                return self.ready.pop(i)[2]
+        for i, (known, _, note) in enumerate(self.ready):
+            if is_usual and known is layer and note.x is own.x:
+                return self.ready.pop(i)[1:]
         layers, parameters = [layer], None
         for group in self.groups if is_usual else ():
-            if group[0] is layer and (parameters := guards.parameters_of(group)) is not None:
+            if group[0] is layer and (parameters := _parameters_of(group)) is not None:
                 layers = group
         weights, biases, _ = parameters or ([own.weight], [own.bias], None)
         x, norm = self._input(own.x)
         ys = fused.project(
             x, weights, biases, norm=norm, recipe=own.recipe, dtype=output_dtype(own.x)
         )
-        self.ready += [(other, own.x, y) for other, y in zip(layers[1:], ys[1:], strict=True)]
-        return ys[0]
+        notes = [_Projected(own.x, *each, own.recipe) for each in zip(weights, biases, strict=True)]
+        self.ready += list(zip(layers[1:], ys[1:], notes[1:], strict=True))
+        return ys[0], notes[0]
+
+
+def _parameters_of(layers: list[Any]) -> guards.Parameters | None:
+    """As `guards.parameters_of`, for layers that may have adapters."""
+    found = [lora.adapted_parameters(each) if lora.is_lora(each) else None for each in layers]
+    bases = [each if own is None else own[0] for each, own in zip(layers, found, strict=True)]
+    if (parameters := guards.parameters_of(bases)) is None:
+        return None
+    bare, biases, recipe = parameters
+    weights = [each if own is None else own[1] for each, own in zip(bare, found, strict=True)]
+    return weights, biases, recipe
 
 
 def current() -> _Notes | None:

@@ -141,7 +141,8 @@ class Execution:
         if _OBSERVER.notify is not None:
             for node, fusions in plan.fusions:
                 layer, (weight, _) = self.parameters[node.index]
-                _OBSERVER.notify(layer or id(weight), fusions)
+                adapter = ["adapter"] if type(weight) is fused.Adapted else []
+                _OBSERVER.notify(layer or id(weight), fusions + adapter)
 
     def _hand_over(self, index: int, is_skipped: bool) -> None:
         """The deferred tensor takes the place of the value, which nothing else may hold."""
@@ -243,8 +244,13 @@ class Execution:
         if not (gate or norm_node or x.requires_grad) and _have_own_graphs(weights):
             return [self.layers(Layers([each], x_node, None, None, None))[0] for each in layers]
         inputs, norm, residual, passes = self._norm_inputs, None, None, False
+        is_kept = not (gate or norm_node) and torch_internals.is_saved_by_its_producer(x)
+        # A plain norm or adapter may save a float32 copy of x, where the block saves x itself.
+        saves_x = norm_node or (not is_kept and fused.Adapted in map(type, weights))
+        if saves_x:
+            read = inputs.own(x)
         if norm_node is not None:
-            norm, read = self._norm(norm_node), inputs.own(x)
+            norm = self._norm(norm_node)
             if gate and terms and self.values[terms.residual.index] is x:
                 residual = Residual(read, terms.multiplier)
             else:
@@ -254,12 +260,12 @@ class Execution:
         if gate:
             options["activation"], options["form"] = gate.activation, gate.form
         else:
-            options["input_is_kept"] = not norm and torch_internals.is_saved_by_its_producer(x)
+            options["input_is_kept"] = is_kept
         run: Any = fused.mlp if gate else fused.project
         results: Sequence[Tensor] = run(
             read, weights, biases, norm=norm, residual=residual, **options
         )
-        if norm is not None:
+        if saves_x:
             inputs.note(x, results, passes)
         return results
 

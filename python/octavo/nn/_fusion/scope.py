@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from octavo._bridge import torch_internals
+from octavo._layers.fused import Adapted
 from octavo._layers.weight import Weight
 from octavo.nn import _fusion_guards as guards
-from octavo.nn._fusion import compiled, norms, steps, tape
+from octavo.nn._fusion import compiled, lora, norms, steps, tape
 from octavo.nn._fusion.deferred import force
 
 Forward = Callable[..., Any]
@@ -23,6 +24,7 @@ def run_scope(
     options: Any,
 ) -> Any:
     """`groups` name children that are expected to read one input, which a compiler must know."""
+    take_in_adapters()
     if torch.compiler.is_compiling():
         if compiled.current() is None and guards.watched_parts(scope):
             return forward(scope, *arguments, **options)
@@ -34,6 +36,10 @@ def run_scope(
     if x is None or x.is_nested or not tape.Tape.is_available():
         return forward(scope, *arguments, **options)
     return tape.Tape(scope, x.device, guards.watched_parts(scope)).run(forward, arguments, options)
+
+
+def take_in_adapters() -> None:
+    lora.intercept(_fused_lora)
 
 
 def is_recorded(module: torch.nn.Module) -> bool:
@@ -65,7 +71,7 @@ def run_norm(
 
 
 def fused_linear(
-    layer: torch.nn.Module, x: Any, weight: Weight, bias: Tensor | None, recipe: str
+    layer: torch.nn.Module, x: Any, weight: Weight | Adapted, bias: Tensor | None, recipe: str
 ) -> Tensor | None:
     """An FP8 layer's output, if it is called in a scope that can take it."""
     if torch.compiler.is_compiling():
@@ -81,3 +87,15 @@ def fused_linear(
             return y
     force(x)
     return None
+
+
+def _fused_lora(layer: Any, x: Any) -> Tensor | None:
+    """A LoRA layer's output, if it is called in a scope that can take it."""
+    if torch.compiler.is_compiling():
+        found = None if compiled.current() is None else lora.adapted_parameters(layer)
+        return None if found is None else fused_linear(layer, x, *found[1:])
+    if (current := tape.current()) is None:
+        return None
+    with torch_internals.without_function_modes():
+        found = lora.adapted_parameters(layer, current.watched)
+    return None if found is None else fused_linear(found[0], x, *found[1:])
