@@ -122,13 +122,6 @@ class WithoutModes {
   object context_;
 };
 
-/// The innermost function mode if it is of that type, or else None.
-object innermost_mode(handle count_modes, handle mode_at, handle type) {
-  const auto count = nb::cast<int>(count_modes());
-  object mode = count > 0 ? mode_at(count - 1) : nb::none();
-  return mode.type().is(type) ? mode : nb::none();
-}
-
 /// A tape's place in the tree, with the deferred tensors that it has handed out.
 class Recorder {
  public:
@@ -175,7 +168,8 @@ class Recorder {
   }
 
   bool is_innermost_mode() const {
-    return innermost_mode(rules_.count_modes, rules_.mode_at, tape_.type()).is(tape_);
+    const auto count = nb::cast<int>(rules_.count_modes());
+    return count > 0 && rules_.mode_at(count - 1).is(tape_);
   }
 
   /// The deferred output of a norm or a linear layer, or None. The key is the input's node, the
@@ -375,7 +369,6 @@ void define_recorder(nb::module_& module) {
            "parameters"_a)
       .def("held", &Recorder::held)
       .def_static("keep_as_spare", &Recorder::keep_as_spare);
-  module.def("innermost_mode", innermost_mode);
   module.def("recorded_method", recorded_method);
 }
 

@@ -162,7 +162,7 @@ def rotate_heads(
         )
     q_and_k = xs[0], xs[1] if count == 2 else None
     k_norm = norms[1] if count == 2 else None
-    fields = zip(norms[0] or NO_NORM, k_norm or NO_NORM)  # noqa: B905 - a keyword slows it
+    fields: Any = zip(norms[0] or NO_NORM, k_norm or NO_NORM)  # noqa: B905 - a keyword is slow
     weights, epsilons, offsets, biases, centered = fields
     options = epsilons, offsets, centered, over_all_heads, pairs, half_tables, dtype
     ys = _ROTARY(_Inputs(q_and_k, weights, biases, cos, sin, *options, head_size, heads_first))

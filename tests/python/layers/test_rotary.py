@@ -157,6 +157,21 @@ def test_pairs_are_a_product_of_complex_numbers(device):
     torch.testing.assert_close(y, torch.view_as_real(product).flatten(-2))
 
 
+@each("norm", [None, Norm(None, 1e-5)])
+@each("heads_first", [False, True])
+@each("shape", [(2, 7, 3), (1, 1, 2), (2, 0, 2)])
+def test_joined_heads_and_transposed_results_are_as_their_views(device, norm, heads_first, shape):
+    batch, tokens, heads = shape
+    whole = torch.randn(batch, tokens, 2 * heads * 32, device=device, requires_grad=True)
+    x, tables = whole[..., heads * 32 :], torch.randn(2, 1, tokens, 32, device=device)
+    (found,) = rotate_heads([x], *tables, norms=[norm], head_size=32, heads_first=heads_first)
+    (expected,) = rotate_heads([x.unflatten(-1, (heads, 32))], *tables, norms=[norm])
+    expected = expected.transpose(1, 2) if heads_first else expected
+    gradient = torch.randn(expected.shape, device=device)
+    assert_same_bits(found.detach(), expected.detach())
+    assert_same_bits(*(torch.autograd.grad(y, x, gradient)[0] for y in (found, expected)))
+
+
 def test_each_subset_of_gradients(device):
     tensors = moved(draw(LAYER_NORM), device)
     gradients = draw_gradients(tensors)

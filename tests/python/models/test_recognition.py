@@ -90,6 +90,23 @@ def test_a_layer_leaves_pytorch_few_elementwise_operators(device, family):
     assert max(map(len, left)) <= MAX_ELEMENTWISE, left
 
 
+@each("family", ["llama", "qwen3", "gemma3_text", "olmo2"])
+def test_no_view_lies_between_the_projections_and_attention(family):
+    """Each would be an autograd node, and small models are bound by the host."""
+    logits = converted(build(family, "cpu"))(token_ids(), use_cache=False).logits
+    nodes, readers = [logits.grad_fn], {}
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if source is not None:
+                nodes += [] if source in readers else [source]
+                readers.setdefault(source, []).append(node)
+    rotations = [node for node in nodes if "Rotary" in node.name()]
+    assert len(rotations) == 2
+    for node in rotations:
+        assert all("Projections" in source.name() for source, _ in node.next_functions[:2])
+        assert all("Attention" in reader.name() for reader in readers[node])
+
+
 @each(("family", "widths"), [("nanogpt", 10), ("torchtitan", 12)])
 def test_a_block_with_pytorchs_norms_saves_only_what_backward_reads(device, family, widths):
     """The norms' inputs, q, k, v, attention's output and the activation's inputs, with scales.

@@ -239,7 +239,7 @@ class Execution:
 
     def layers(self, block: Layers) -> Sequence[Tensor]:
         layers, x_node, norm_node, gate, terms = block
-        weights, biases = zip(*[self.parameters[each.index][1] for each in layers])  # noqa: B905
+        weights, biases = zip(*[self.parameters[each.index][1] for each in layers], strict=True)
         x = read = self.values[x_node.index]
         if not (gate or norm_node or x.requires_grad) and _have_own_graphs(weights):
             return [self.layers(Layers([each], x_node, None, None, None))[0] for each in layers]
@@ -287,7 +287,7 @@ class Execution:
         for _, source, norm, is_transposed in both:
             x = self.values[source.index]
             xs.append(x.transpose(1, 2) if is_transposed else x)
-            norms.append(norm and self._norm(norm))
+            norms.append(None if norm is None else self._norm(norm))
             if norm is None:
                 self._unsaved.append(x)
         return rotate_heads(

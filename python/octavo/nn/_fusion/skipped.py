@@ -10,7 +10,7 @@ from octavo._bridge import torch_internals
 
 # For each such tensor, the name of its scope and its autograd node. A write in place replaces that
 # node, and the new value has had no reader that is missing.
-_SKIPPED: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_SKIPPED: Any = WeakIdKeyDictionary()
 
 
 def note(tensor: Tensor, scope: object) -> None:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from octavo._bridge import torch_internals
 from octavo._bridge.checks import PLAIN_TYPES
-from octavo._core import Recorder, innermost_mode
+from octavo._core import Recorder
 from octavo.nn._fusion import norms, regime, skipped, steps, traces
 from octavo.nn._fusion.deferred import Deferred, force, tensors_in
 from octavo.nn._fusion.execution import ADJUSTED, Execution
@@ -27,13 +27,14 @@ _LEFT_ALONE = RECORDED | {Kind.OTHER}
 
 @functools.cache
 def _rules() -> tuple[object, ...]:
+    """What a `Recorder` needs of PyTorch and of this package."""
     of_modes = torch_internals.function_mode_controls()
     return Tensor, Deferred, _CONSTANTS, steps.given, steps.operation, *of_modes
 
 
 def current() -> "Tape | None":
-    count_modes, mode_at = _rules()[5:7]
-    return innermost_mode(count_modes, mode_at, Tape)  # type: ignore[no-any-return]
+    mode = torch_internals.innermost_function_mode()
+    return mode if type(mode) is Tape else None
 
 
 def _before_custom_function(arguments: tuple[Any, ...]) -> None:
@@ -123,12 +124,13 @@ class Tape(TorchFunctionMode):
                 if recorder.trace.is_open(node) and self._reads(node, tensor):
                     self.compute(node)
 
-    # Recording.
-
     def start_anew(self) -> None:
+        """The recorder calls this once its trace is long."""
         self.compute(None)
         self._execution.clear()
         self.recorder.trace = traces.root(self.device, self._regime.autocast)
+
+    # Recording.
 
     def _are_unwatched(self, parameters: Any) -> bool:
         parts = (part for part in self._scope.modules() if part not in self.watched)
