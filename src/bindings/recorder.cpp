@@ -341,7 +341,7 @@ object recorded_method(const object& function, const object& plain) {
     const auto arguments = nb::steal<nb::tuple>((nb::make_tuple(self) + others).release());
     // Working out the other arguments may have computed the tensor, which then has no tape.
     const object tape = nb::getattr(self, names().tape, nb::none());
-    if (options.size() == 0 && !tape.is_none()) {
+    if (options.empty() && !tape.is_none()) {
       auto& recorder = nb::cast<Recorder&>(nb::getattr(tape, names().recorder));
       if (recorder.is_innermost_mode()) {
         object result = recorder.operation(function, arguments, options);

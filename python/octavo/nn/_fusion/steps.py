@@ -24,8 +24,8 @@ _MAX_DEPTH = 48
 
 def _adding(trace: Trace, nodes: Sequence[Node], result: Any) -> Step:
     after = trace.adding(*nodes)
-    for node in nodes:
-        node.is_deep = node is result and after.depth_of(node) > _MAX_DEPTH
+    if result in nodes and len(after.nodes) - len(after.computed) > _MAX_DEPTH:
+        result.is_deep = after.depth_of(result) > _MAX_DEPTH
     return Step(after, result)
 
 
