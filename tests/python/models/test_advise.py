@@ -107,7 +107,8 @@ def test_q_k_and_v_join_a_layer_that_is_bound_by_the_host(name):
 def test_they_stay_out_of_a_scope_without_another_gain_and_of_one_that_they_would_slow():
     alone = octavo.advise(llama(1024), filter=lambda _, name: "mlp" not in name)
     assert not any(row.convert for row in alone)
-    narrow = by_last_name(octavo.advise(llama(768), tokens=8192))
+    sizes = {"hidden_size": 768, "intermediate_size": 2688, "num_attention_heads": 12}
+    narrow = by_last_name(octavo.advise(full_size("llama", num_key_value_heads=3, **sizes)))
     assert (narrow["up_proj"].convert, narrow["q_proj"].convert) == (True, False)
 
 
@@ -176,7 +177,7 @@ def test_layers_without_a_size_get_a_row_too():
 def test_the_table_folds_alike_layers_and_names_the_cards():
     advice = octavo.advise(llama(layers=12))
     lines = str(advice).splitlines()
-    assert (len(advice), len(lines)) == (12 * 7 + 1, 23 + advice.fuses_head)
+    assert (len(advice), len(lines)) == (12 * 7 + 1, 24)
     assert lines[5].split()[:5] == [
         "model.layers.*.mlp.gate_proj",
         "12",

@@ -158,7 +158,7 @@ def test_modules_that_hide_their_layers_or_their_sizes_are_no_obstacle():
 
 def test_the_table_has_each_optimizer_before_and_after():
     advice = pickle.loads(pickle.dumps(advice_of(built(llama()), llama())))
-    title, _, *lines, _ = str(advice).splitlines()[-9:]
+    title, _, *lines, _, _ = str(advice).splitlines()[-10:]
     assert "sequences of 8192 and without gradient checkpointing" in title
     peaks = [peak for step in advice.steps.values() for peak in (step.bf16_peak, step.peak)]
     assert [line.split()[-6] for line in lines] == [f"{p.total / 2**30:.1f}" for p in peaks]

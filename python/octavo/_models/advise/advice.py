@@ -189,6 +189,7 @@ class Advice:
             "checkpointing:"
         )
         yield from table(lines, flush_right={*lines[0]} - {"optimizer", "model"})
+        yield "Convolutions, recurrences and dropout add time and activations that aren't counted."
 
     def _summary(self) -> Iterator[str]:
         kinds = {

@@ -86,7 +86,8 @@ class WholeStep:
         self._is_softcapped = bool(
             getattr(getattr(model, "config", None), "final_logit_softcapping", None)
         )
-        self._costs = ScopeCosts(model, {each.layer: each.plan for each in decisions}, rows, length)
+        plan_of = {each.layer: each.plan for each in decisions}
+        self._costs = ScopeCosts(model, plan_of, rows, length, has_autocast=True)
         self._in_fp8 = {each.layer for each in decisions if each.convert or is_frozen(each.layer)}
         self._stretches = list(_stretches(model, heads))
 
@@ -120,7 +121,9 @@ class WholeStep:
     def _stages(self, is_converted: bool) -> Iterator[_core.Stage]:
         counted: set[Tensor] = set()
         for parts, is_checkpointed in self._stretches:
-            weight_bytes, trained, tied = 0, [], []
+            weight_bytes = 0
+            trained: list[Tensor] = []
+            tied: list[Tensor] = []
             for part in parts:
                 parameters = [each for each in part.parameters(recurse=False) if not is_lazy(each)]
                 own = [each for each in parameters if each not in counted]

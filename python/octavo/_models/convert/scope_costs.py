@@ -28,16 +28,20 @@ def _is_float32(module: Module) -> bool:
 
 
 class ScopeCosts:
-    """Float32 parameters are taken to run under autocast."""
-
     def __init__(
         self,
         model: Module,
         plan_of: Mapping[Module, Plan],
         rows: Mapping[Module, int],
         length: int = DEFAULT_LENGTH,
+        has_autocast: bool = False,
     ) -> None:
-        """`rows` has the layers that are called."""
+        """`rows` has the layers that are called.
+
+        With `has_autocast`, float32 parameters stay so. Otherwise they count as 16 bits, which a
+        program or FSDP may yet make them.
+        """
+        self._has_autocast = has_autocast
         # An adapter's own layers count with it.
         self._plan_of = {
             layer: plan_of[layer]
@@ -80,7 +84,7 @@ class ScopeCosts:
         total = _core.Cost()
         for layer in layers:
             total += self._block(layer, layer in in_fp8, norms)
-            if layer not in in_fp8 and _is_float32(layer):
+            if layer not in in_fp8 and self._is_wide(layer):
                 shapes += self._autocasts(layer)
         shapes += (self._norm(each, tokens, structure.width_of(each), is_fused) for each in norms)
         if attentions:
@@ -105,12 +109,15 @@ class ScopeCosts:
             return plans.predict(bare, plan.recipe, tokens, is_kept).bf16
         width = classes.features(layer)[0]
         # A block's prediction is for a norm's input in 16 bits, so a wider one counts on its own.
-        fitting = (n for n in norms if structure.width_of(n) == width and not _is_float32(n))
+        fitting = (n for n in norms if structure.width_of(n) == width and not self._is_wide(n))
         norm = None if is_kept or layer in self._adapted else next(fitting, None)
         if norm is not None:
             norms.remove(norm)
         group = group._replace(is_normalized=norm is not None)
         return plans.predict(group, plan.recipe, tokens, is_kept).fp8
+
+    def _is_wide(self, module: Module) -> bool:
+        return self._has_autocast and _is_float32(module)
 
     def _autocasts(self, layer: Module) -> Iterator[_core.AutocastShape]:
         yield _core.AutocastShape(sum(map(torch.numel, layer.parameters())), 1)
@@ -124,7 +131,7 @@ class ScopeCosts:
     ) -> _core.NormShape:
         code = _core.NormCode.native if is_fused else anatomy.norm_code(norm)
         is_trained = any(each.requires_grad for each in norm.parameters())
-        is_float32 = _is_float32(norm) and not is_in_rotation
+        is_float32 = self._is_wide(norm) and not is_in_rotation
         return _core.NormShape(rows, features, code, is_trained, is_float32, is_in_rotation)
 
     def _gates(self, parts: Sequence[Module], in_fp8: Collection[Module]) -> Iterator[Any]:

@@ -56,7 +56,7 @@ class StepCheck:
         for name in self._expected:
             weight = self._weights[name] = model.get_parameter(name)
             self._before[name] = _sample(weight)
-            self._hooks.append(weight.register_hook(partial(self._note, name)))  # type: ignore[no-untyped-call]
+            self._hooks.append(weight.register_hook(partial(self._note, name)))
 
     def _note(self, name: str, gradient: Tensor) -> None:
         self._gradients[name] = _sample(gradient)

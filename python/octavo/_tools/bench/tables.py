@@ -129,7 +129,7 @@ def _steps(unit: Unit, result: Result) -> Table:
             _ratio(result, name, FASTEST),
             _gibibytes(timing.peak_bytes),
             f"{yardstick.seconds / own.seconds:.2f}" if own and yardstick else _ABSENT,
-            _gibibytes(own and own.peak_bytes),
+            _gibibytes(own.peak_bytes if own else None),
         )
     return table
 

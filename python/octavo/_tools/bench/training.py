@@ -150,7 +150,7 @@ def trial(task: Task) -> Trial:
 
     def step() -> Outputs:
         loss = _loss(task, model, next(ids))
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return (loss.detach(),)
