@@ -85,7 +85,7 @@ def saved_tensors_hooks() -> Any:
 
 def wants_all_gradients() -> bool:
     """Whether the running backward pass was given no `inputs`."""
-    return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def is_leaf_node(node: Any) -> bool:
