@@ -449,6 +449,7 @@ class AdapterShape:
         is_float32: bool,
         has_dropout: bool,
         input_is_kept: bool,
+        is_in_block: bool,
     ) -> None: ...
 
 class AttentionShape:

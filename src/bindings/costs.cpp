@@ -169,8 +169,9 @@ void define_surroundings(nb::module_& module) {
   nb::class_<AutocastShape>(module, "AutocastShape")
       .def(nb::init<Size, Size>(), "rows"_a, "columns"_a);
   nb::class_<AdapterShape>(module, "AdapterShape")
-      .def(nb::init<Size, Size, Size, Size, bool, bool, bool>(), "tokens"_a, "in_features"_a,
-           "out_features"_a, "rank"_a, "is_float32"_a, "has_dropout"_a, "input_is_kept"_a);
+      .def(nb::init<Size, Size, Size, Size, bool, bool, bool, bool>(), "tokens"_a, "in_features"_a,
+           "out_features"_a, "rank"_a, "is_float32"_a, "has_dropout"_a, "input_is_kept"_a,
+           "is_in_block"_a);
   nb::class_<AttentionShape>(module, "AttentionShape")
       .def(nb::init<Size, Size, Size, Size, Size, Size, AttentionKernel, bool, bool, bool>(),
            "tokens"_a, "length"_a, "window"_a, "query_features"_a, "key_features"_a,

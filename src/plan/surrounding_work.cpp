@@ -83,7 +83,23 @@ StepWork work_of(const AutocastShape& shape, bool /*is_fused*/) {
   return work;
 }
 
-StepWork work_of(const AdapterShape& shape, bool /*is_fused*/) {
+/// A block adds the adapter's terms inside its own products, and computes X and the mask again.
+void add_adapter_in_block(StepWork& work, const AdapterShape& shape) {
+  // Each pass reads X. Going back, G is read, and then transposed and read again.
+  constexpr Sweeps kInput{2 + 2, 3 + 4};
+  constexpr Sweeps kOutput{2 + 4 + 2, 6};
+  // Once for all its readers, X is stored in each pass, and transposed.
+  constexpr Sweeps kSharedInput{4 + 4 + 4, 3};
+  constexpr Sweeps kDropout{4 + 4, 2};
+  const double inputs = elements(shape.tokens, shape.in_features);
+  add_sweeps(work.device, &DeviceTerms::norm, kInput, inputs);
+  add_sweeps(work.device, &DeviceTerms::norm, kOutput, elements(shape.tokens, shape.out_features));
+  if (!shape.input_is_kept) add_sweeps(work.device, &DeviceTerms::norm, kSharedInput, inputs);
+  if (shape.has_dropout) add_sweeps(work.device, &DeviceTerms::norm, kDropout, inputs);
+  work.host.projections = kBlockHost.projections;
+}
+
+void add_plain_adapter(StepWork& work, const AdapterShape& shape) {
   // The thin products only stream their wide operand. The rest are the scaling, the sum with the
   // base layer's output, and the sum of the input's gradients.
   constexpr Sweeps kInput{2 + 2 + 2 + 6, 4};
@@ -92,19 +108,23 @@ StepWork work_of(const AdapterShape& shape, bool /*is_fused*/) {
   constexpr Sweeps kCasts{2 * (6 + 6), 4 + 4};
   constexpr Sweeps kDropout{9 + 9, 2};
   const double inputs = elements(shape.tokens, shape.in_features);
-  const double weights =
-      elements(shape.rank, shape.in_features) + elements(shape.rank, shape.out_features);
-  StepWork work;
   add_operators(work, kInput, inputs);
   add_operators(work, kOutput, elements(shape.tokens, shape.out_features));
   if (shape.is_float32) add_operators(work, kCasts, inputs);
   if (shape.has_dropout) add_operators(work, kDropout, inputs);
+  const bool saves_input = shape.is_float32 || shape.has_dropout || !shape.input_is_kept;
+  work.saved_bytes += inputs * ((saves_input ? 2 : 0) + (shape.has_dropout ? 1 : 0));
+}
+
+StepWork work_of(const AdapterShape& shape, bool /*is_fused*/) {
+  const double weights =
+      elements(shape.rank, shape.in_features) + elements(shape.rank, shape.out_features);
+  StepWork work;
   work.device.arithmetic =
       3 * 2 * static_cast<double>(shape.tokens) * weights / kBf16OperationsPerSecond;
-  const bool saves_input = shape.is_float32 || shape.has_dropout || !shape.input_is_kept;
-  work.saved_bytes = inputs * ((saves_input ? 2 : 0) + (shape.has_dropout ? 1 : 0)) +
-                     2 * elements(shape.tokens, shape.rank);
-  work.scratch_bytes = inputs * (2 + 4);
+  work.saved_bytes = 2 * elements(shape.tokens, shape.rank);
+  work.scratch_bytes = elements(shape.tokens, shape.in_features) * (2 + 4);
+  (shape.is_in_block ? add_adapter_in_block : add_plain_adapter)(work, shape);
   return work;
 }
 

@@ -51,6 +51,7 @@ struct AdapterShape {
   bool is_float32 = true;  ///< so that it casts a copy of its input
   bool has_dropout = false;
   bool input_is_kept = false;  ///< by the operation before, or by a sibling's adapter
+  bool is_in_block = false;    ///< with its base layer, in FP8
 };
 
 enum class AttentionKernel : std::uint8_t {

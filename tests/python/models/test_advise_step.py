@@ -62,6 +62,7 @@ def test_plain_steps_are_as_measured(name, milliseconds, gibibytes):
         ("llama-3-8b", "plain"),
         ("phi-4-mini", "plain"),
         ("gemma-3-1b", "plain"),
+        ("qwen3-4b-lora", "plain"),
         ("qwen3-4b", "float32"),
         ("qwen3-4b", "frozen bottom"),
     ],
@@ -77,11 +78,11 @@ def test_the_peak_is_the_allocators(name, form, is_converted):
         model.model.embed_tokens.requires_grad_(False)
         model.model.layers[0].requires_grad_(False)
     if is_converted:
-        octavo.convert(model, force=True, filter=lambda _, name: name != "lm_head")
+        octavo.convert(model, force=True, filter=lambda _, name: "lm_head" not in name)
     step = advice_of(model, workload).step
     peak = step.peak if is_converted else step.bf16_peak
     ids = torch.zeros(workload.shape, dtype=torch.long)
-    measured = peak_of_passes(model, ids, autocast=form == "float32")
+    measured = peak_of_passes(model, ids, autocast=form == "float32" or "lora" in name)
     assert peak.weights == sum(each.nbytes for each in model.parameters())
     assert peak.total - peak.weights - peak.optimizer_state == pytest.approx(measured, rel=0.1)
 
@@ -139,6 +140,22 @@ def test_a_window_saves_time_only_where_the_kernel_skips_keys():
     masks, scores = 2 * 32768**2, 6 * 4 * 32768**2
     assert steps["sdpa"].peak.total - steps["flex_attention"].peak.total == masks
     assert steps["eager"].peak.total > steps["sdpa"].peak.total + scores
+
+
+def test_adapters_that_fit_in_a_block_bring_their_layers_into_fp8():
+    peft = pytest.importorskip("peft")
+    workload = PUBLISHED["qwen3-0.6b"].with_fields(num_hidden_layers=2)
+
+    def advice(adapt=lambda model: model, **options):
+        config = peft.LoraConfig(r=16, target_modules="all-linear", **options)
+        return advice_of(peft.get_peft_model(built(workload, adapt=adapt), config), workload)
+
+    lora, frozen, dora = advice(), advice(octavo.freeze), advice(use_dora=True)
+    assert all(row.convert for row in lora if row.name.endswith("base_layer"))
+    assert not any(row.convert for row in dora if "o_proj" in row.name)
+    assert lora.step.peak.activations < 0.6 * lora.step.bf16_peak.activations
+    assert lora.step.peak.activations == frozen.step.peak.activations < dora.step.peak.activations
+    assert frozen.step.seconds <= lora.step.seconds < dora.step.seconds
 
 
 def test_the_recipe_backward_gains_less_and_saves_as_much():

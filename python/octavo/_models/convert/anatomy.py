@@ -14,6 +14,7 @@ from octavo import _core
 from octavo._bridge import torch_internals
 from octavo._models import transformers_internals as internals
 from octavo._models.convert import classes, inputs, structure
+from octavo.nn._fusion import lora
 
 _ATTENTION_CLASS = re.compile(r"Attention|Attn")
 _ROTATION = re.compile(r"rotary|rope|freqs|position_embeddings", re.IGNORECASE)
@@ -28,21 +29,26 @@ def _names_in_code(module: Module) -> set[str]:
     return set() if code is None else {*code.co_names, *code.co_varnames}
 
 
-def is_adapter(module: Module) -> bool:
-    """One of peft's LoRA layers, around a linear one."""
-    base = module._modules.get("base_layer")
-    return "lora_A" in module._modules and base is not None and bool(classes.plain_base(base))
+def adapters(model: Module) -> dict[Module, Any]:
+    """peft's LoRA layers with an active adapter, by their linear base layers."""
+    return {
+        base: wrapper
+        for wrapper in model.modules()
+        if "lora_A" in wrapper._modules
+        and classes.plain_base(base := wrapper._modules.get("base_layer") or wrapper)
+        and lora.active_names(wrapper)
+    }
 
 
-def layers_of(owner: Module) -> list[Module]:
-    """Its linear children, each from within its adapter."""
-    children: Any = (child.base_layer if is_adapter(child) else child for child in owner.children())
-    return [child for child in children if classes.plain_base(child)]
+def fits_in_block(wrapper: Any) -> bool:
+    """Whether a block would run its adapter, once its base layer is in FP8."""
+    first, *others = lora.active_names(wrapper)
+    return not others and first not in wrapper.lora_variant
 
 
 def hidden_features(owner: Module) -> tuple[int, bool] | None:
     """If its layers' widths are those of an MLP, the hidden width and whether it is gated."""
-    widths = [classes.features(layer) for layer in layers_of(owner)]
+    widths = [classes.features(layer) for layer in structure.linear_children(owner).values()]
     for hidden, features in reversed(widths):
         others = Counter(widths) - Counter([(hidden, features)])
         if others in ({(features, hidden): 2}, {(features, 2 * hidden): 1}):

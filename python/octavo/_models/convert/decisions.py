@@ -7,13 +7,14 @@ from typing import NamedTuple, TypeGuard
 import torch
 
 from octavo import _core, nn
-from octavo._models.convert import classes, dispatched, inputs, plans, selection, structure
+from octavo._models.convert import anatomy, classes, dispatched, inputs, plans, selection, structure
 from octavo._models.convert.plans import Plan
 from octavo._models.convert.scope_costs import ScopeCosts, outermost_scopes
 
 Filter = Callable[[torch.nn.Module, str], bool]
 
 NEVER_CALLED = "never called by the example"
+_TOO_SMALL = "too small"
 
 
 class Decision(NamedTuple):
@@ -33,7 +34,7 @@ def _verdict(layer: torch.nn.Module, plan: Plan, tokens: int, force: bool) -> tu
         return True, "in FP8 already"
     # A predicted gain may be within the model's error, or a loss on a slower host.
     aim = "for a sure gain" if plan.prediction.speedup > 1 else "to gain"
-    return False, f"too small {aim} at tokens={tokens}, unless force=True"
+    return False, f"{_TOO_SMALL} {aim} at tokens={tokens}, unless force=True"
 
 
 def _has_plain_projections(module: object) -> TypeGuard[nn.SparseMLP]:
@@ -46,9 +47,17 @@ def _has_plain_projections(module: object) -> TypeGuard[nn.SparseMLP]:
 def _judge_by_scopes(
     model: torch.nn.Module, decisions: list[Decision], rows: Mapping[torch.nn.Module, int]
 ) -> list[Decision]:
-    """Takes the groups that don't gain on their own, if their scope is the better for them."""
+    """Takes blocks that don't gain on their own, if their scope is the better for them.
+
+    Those are groups, and layers whose adapter would then run inside them.
+    """
     taken = {each.layer for each in decisions if each.convert}
-    doubtful = {each.layer for each in decisions if each.plan.group and not each.convert}
+    adapted = anatomy.adapters(model)
+    doubtful = {
+        each.layer
+        for each in decisions
+        if each.reason.startswith(_TOO_SMALL) and (each.plan.group or each.layer in adapted)
+    }
     if not (taken and doubtful):
         return decisions
     called = {each.layer: rows[each.layer] for each in decisions if each.reason != NEVER_CALLED}

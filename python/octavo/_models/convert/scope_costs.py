@@ -10,6 +10,8 @@ from torch.nn.parameter import is_lazy
 from octavo import _core
 from octavo._models.convert import anatomy, classes, inputs, plans, structure
 from octavo._models.convert.plans import Plan
+from octavo.nn._fusion import lora
+from octavo.nn._fusion_guards import is_frozen
 
 DEFAULT_LENGTH = 2048
 """Of a sequence, where no example tells it."""
@@ -25,6 +27,14 @@ def outermost_scopes(model: Module) -> Iterator[Module]:
 
 def _is_float32(module: Module) -> bool:
     return any(each.dtype is torch.float32 and not is_lazy(each) for each in module.parameters())
+
+
+def _groups(model: Module, plan_of: Mapping[Module, Plan]) -> Iterator[structure.Group]:
+    """Frozen layers fuse too, though `convert` plans nothing for them."""
+    yield from (plan.group for plan in plan_of.values() if plan.group)
+    for group in structure.of(model).groups if any(map(is_frozen, plan_of)) else ():
+        if all(is_frozen(layer) and layer in plan_of for layer in group.layers):
+            yield group
 
 
 class ScopeCosts:
@@ -49,8 +59,17 @@ class ScopeCosts:
             if layer in rows and "lora_" not in name
         }
         self._rows, self._length = rows, length
-        self._kept = inputs.with_kept_input(model)
-        self._adapted = {each.base_layer for each in filter(anatomy.is_adapter, model.modules())}
+        self._kept, self._wrapper_of = inputs.with_kept_input(model), anatomy.adapters(model)
+        # An adapter that runs beside its layer is a second reader, which undoes its fusions.
+        self._unfused = {
+            layer for layer, each in self._wrapper_of.items() if not anatomy.fits_in_block(each)
+        }
+        self._group_of = {
+            layer: group
+            for group in _groups(model, self._plan_of)
+            if self._unfused.isdisjoint(group.layers)
+            for layer in group.layers
+        }
         self._most_rows = max((rows[layer] for layer in self._plan_of), default=0)
 
     def tokens(self, parts: Collection[Module]) -> int:
@@ -75,15 +94,12 @@ class ScopeCosts:
                 for shape in self._attention(*each, norms, is_fused)
             ),
             *self._gates([part for part in parts if part not in attentions], in_fp8),
-            *(
-                shape
-                for part in filter(anatomy.is_adapter, parts)
-                for shape in self._adapters(part)
-            ),
         ]
         total = _core.Cost()
         for layer in layers:
             total += self._block(layer, layer in in_fp8, norms)
+            if layer in self._wrapper_of:
+                shapes += self._adapters(layer, layer in in_fp8)
             if layer not in in_fp8 and self._is_wide(layer):
                 shapes += self._autocasts(layer)
         shapes += (self._norm(each, tokens, structure.width_of(each), is_fused) for each in norms)
@@ -98,19 +114,19 @@ class ScopeCosts:
         plan, tokens = self._plan_of[layer], self._rows[layer]
         if plan.stack is not None:
             return plan.prediction.fp8 if in_fp8 else plan.prediction.bf16
-        group = plan.group or plans.alone(layer)
+        group = self._group_of.get(layer) or plans.alone(layer)
         if not in_fp8 and layer is group.down:
             group = plans.alone(layer)
         elif layer is not group.layers[0]:
             return _core.Cost()
-        is_kept = plan.group is None and layer in self._kept
+        is_kept = layer not in self._group_of and self._wrapper_of.get(layer, layer) in self._kept
         if not in_fp8:
             bare = group._replace(down=None, is_normalized=False)
             return plans.predict(bare, plan.recipe, tokens, is_kept).bf16
         width = classes.features(layer)[0]
         # A block's prediction is for a norm's input in 16 bits, so a wider one counts on its own.
         fitting = (n for n in norms if structure.width_of(n) == width and not self._is_wide(n))
-        norm = None if is_kept or layer in self._adapted else next(fitting, None)
+        norm = None if is_kept or layer in self._unfused else next(fitting, None)
         if norm is not None:
             norms.remove(norm)
         group = group._replace(is_normalized=norm is not None)
@@ -121,7 +137,7 @@ class ScopeCosts:
 
     def _autocasts(self, layer: Module) -> Iterator[_core.AutocastShape]:
         yield _core.AutocastShape(sum(map(torch.numel, layer.parameters())), 1)
-        group = self._plan_of[layer].group
+        group = self._group_of.get(layer)
         # Each reader of a shared input casts a copy of its own.
         if group is not None and layer in group.readers[1:]:
             yield _core.AutocastShape(self._rows[layer], classes.features(layer)[0])
@@ -137,27 +153,26 @@ class ScopeCosts:
     def _gates(self, parts: Sequence[Module], in_fp8: Collection[Module]) -> Iterator[Any]:
         """Of the MLPs that don't run as one block."""
         for owner in parts:
-            if anatomy.is_adapter(owner) or (hidden := anatomy.hidden_features(owner)) is None:
+            if (hidden := anatomy.hidden_features(owner)) is None:
                 continue
-            first = anatomy.layers_of(owner)[0]
+            first = next(iter(structure.linear_children(owner).values()))
             if first in self._plan_of:
-                group = self._plan_of[first].group
+                group = self._group_of.get(first)
                 if not (first in in_fp8 and group and group.down):
                     yield _core.GateShape(self._rows[first], *hidden)
 
-    def _adapters(self, wrapper: Any) -> Iterator[_core.AdapterShape]:
-        base = wrapper.base_layer
-        if base not in self._plan_of or wrapper.merged or wrapper.disable_adapters:
-            return
-        for name in (name for name in wrapper.active_adapters if name in wrapper.lora_A):
+    def _adapters(self, layer: Module, in_fp8: bool) -> Iterator[_core.AdapterShape]:
+        wrapper = self._wrapper_of[layer]
+        for name in lora.active_names(wrapper):
             first = wrapper.lora_A[name]
             yield _core.AdapterShape(
-                self._rows[base],
-                *classes.features(base),
+                self._rows[layer],
+                *classes.features(layer),
                 rank=first.out_features,
                 is_float32=_is_float32(first),
                 has_dropout=isinstance(wrapper.lora_dropout[name], torch.nn.Dropout),
                 input_is_kept=wrapper in self._kept,
+                is_in_block=in_fp8 and layer not in self._unfused,
             )
 
     def _attention(
