@@ -296,6 +296,15 @@ def test_evaluation_is_fused_and_outlasts_any_write(device, mode):
     assert_same_bits(torch.from_numpy(logits.cpu().numpy()), exact.cpu())
 
 
+def test_deep_copies_of_several_logits_are_each_their_own(device):
+    model, plain = pair(device)
+    with torch.no_grad():
+        found, exact = (
+            [each(batch(device, seed=i)[0]) for i in range(6)] for each in (model, plain)
+        )
+    assert_same_bits(torch.stack(copy.deepcopy(found)), torch.stack(exact))
+
+
 def test_generation_gets_ordinary_tensors(device):
     model, plain = pair(device)
     with torch.no_grad():
@@ -458,6 +467,19 @@ def test_a_captured_step_is_replayed_with_new_data(keeps_logits):
         assert_near_gradients(gradients_of(model), gradients_of(plain))
         if keeps_logits:
             assert_same_bits(outputs[1], logits)
+
+
+def test_logits_that_outlive_a_capture_are_computed_in_it():
+    """With the end of a capture that never began, which fails after Octavo has seen it."""
+    model, plain = pair()
+    earlier, logits = model(batch()[0]), model(batch()[0])
+    logits.family.is_captured = True
+    with pytest.raises((AttributeError, TypeError)):
+        torch.cuda.CUDAGraph.capture_end(None)
+    model.output.weight.data.zero_()
+    assert_same_bits(logits, plain(batch()[0]))
+    with pytest.raises(RuntimeError, match="weight has changed"):
+        earlier.sum()
 
 
 def test_a_hook_on_the_head_sees_and_changes_ordinary_logits(device):

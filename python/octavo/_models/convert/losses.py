@@ -29,7 +29,11 @@ def _head_class(original: Any) -> type:
         is_fused = getattr(self, classes.FUSED_LOSS) is not None
         return str(original.extra_repr(self)) + ", fused with its loss" * is_fused
 
-    members = {"forward": forward, "extra_repr": extra_repr, classes.FUSED_LOSS: None}
+    members: dict[str, object] = {
+        "forward": forward,
+        "extra_repr": extra_repr,
+        classes.FUSED_LOSS: None,
+    }
     derived: type = classes.derive(original, (original,), _head_class, members)
     return derived
 

@@ -56,10 +56,10 @@ class _Template:
         return operator.itemgetter(len(self.nodes) - 1)
 
     def filled(self, values: Any) -> Any:
-        return map_aggregate(
-            self._structure,
-            lambda each: each(values) if type(each) is operator.itemgetter else each,
-        )
+        def fill(each: Any) -> Any:
+            return each(values) if type(each) is operator.itemgetter else each
+
+        return map_aggregate(self._structure, fill)
 
 
 class _Uses:
@@ -84,13 +84,15 @@ class _Uses:
             self._node_of[id(value)] = node
         return value
 
+    def _is_member(self, argument: object) -> bool:
+        return isinstance(argument, Node) and argument in self.formulas
+
     def _takes(self, node: Node) -> bool:
         function = _function(node)
         if function in logits.METADATA:
             return True
-        is_member = lambda each: isinstance(each, Node) and each in self.formulas  # noqa: E731
-        found = split_call(function, node.args, dict(node.kwargs), is_member)
-        if found is None or any(map(is_member, _Template(found[1]).nodes)):
+        found = split_call(function, node.args, dict(node.kwargs), self._is_member)
+        if found is None or any(map(self._is_member, _Template(found[1]).nodes)):
             return False
         source, call = found
         x, y, formula = _example(source), _example(node), self.formulas[source]

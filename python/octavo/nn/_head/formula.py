@@ -53,7 +53,7 @@ class Call(NamedTuple):
 def derivative_of(call: Call) -> Callable[[Tensor, Tensor], Tensor] | None:
     """From the gradient and the result, for the recorded calls that save their result."""
     if call.function in _TANHS:
-        return torch.ops.aten.tanh_backward  # type: ignore[no-any-return]
+        return torch.ops.aten.tanh_backward
     if call.function in _LOG_SOFTMAXES:
         return functools.partial(torch_internals.log_softmax_gradient, call.named("dim").get("dim"))
     return None
@@ -119,7 +119,7 @@ def _keeps_classes_last(formula: Formula, x: Tensor, y: Tensor) -> bool:
 
 
 def _view(formula: Formula, call: Call, x: Tensor, y: Tensor) -> Formula | None:
-    sizes = (*call.arguments, *call.options.values())
+    sizes: Any = (*call.arguments, *call.options.values())
     sizes = sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes
     if not _keeps_classes_last(formula, x, y) or isinstance(sizes[0], torch.dtype):
         return None
@@ -220,24 +220,22 @@ def _negate(formula: Formula, call: Call, *_: object) -> Formula | None:
     return formula._replace(log_sign=-formula.log_sign) if is_log else None
 
 
-RULES: dict[Any, Callable[[Formula, Call, Tensor, Tensor], Formula | None]] = {
-    function: rule
-    for rule, functions in {
-        _copy: [Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous],
-        _view: _spellings("view reshape"),
-        _regroup: _spellings("flatten squeeze unsqueeze"),
-        _transpose: _spellings("transpose permute movedim swapaxes"),
-        _along_axis: _spellings("narrow select"),
-        _index: _spellings("__getitem__"),
-        _multiply: _PRODUCTS,
-        _divide: _spellings("div __truediv__"),
-        _tanh: _TANHS,
-        _add: _SUMS,
-        _log_softmax: _LOG_SOFTMAXES,
-        _negate: _spellings("neg __neg__"),
-    }.items()
-    for function in functions
+Rule = Callable[[Formula, Call, Tensor, Tensor], Formula | None]
+_FUNCTIONS_OF: dict[Rule, list[Any]] = {
+    _copy: [Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous],
+    _view: _spellings("view reshape"),
+    _regroup: _spellings("flatten squeeze unsqueeze"),
+    _transpose: _spellings("transpose permute movedim swapaxes"),
+    _along_axis: _spellings("narrow select"),
+    _index: _spellings("__getitem__"),
+    _multiply: _PRODUCTS,
+    _divide: _spellings("div __truediv__"),
+    _tanh: _TANHS,
+    _add: _SUMS,
+    _log_softmax: _LOG_SOFTMAXES,
+    _negate: _spellings("neg __neg__"),
 }
+RULES = {function: rule for rule, functions in _FUNCTIONS_OF.items() for function in functions}
 
 
 class Loss(NamedTuple):

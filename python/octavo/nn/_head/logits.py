@@ -1,6 +1,7 @@
 """Logits that are computed when they are first read, and never for a fused loss."""
 
 import contextlib
+import copy
 import functools
 import math
 import threading
@@ -33,8 +34,13 @@ from octavo.nn._head.formula import (
 from octavo.nn._head.operands import Operands
 
 _aten = torch.ops.aten
-_POINTWISE = (_aten.mul.Tensor, _aten.div.Tensor, _aten.add.Tensor, _aten.tanh.default)
-_POINTWISE += (_aten.neg.default,)
+_POINTWISE = (
+    _aten.mul.Tensor,
+    _aten.div.Tensor,
+    _aten.add.Tensor,
+    _aten.tanh.default,
+    _aten.neg.default,
+)
 
 _ATTRIBUTES = (
     "shape dtype device layout ndim names itemsize nbytes requires_grad grad grad_fn output_nr "
@@ -56,7 +62,7 @@ _FOR_ORDINARY_TENSORS = frozenset(
     getattr(Tensor, name)
     for name in (
         *("numpy", "tolist", "__array__", "__dlpack__"),
-        *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"),
+        *("__reduce_ex__", "__repr__", "__format__"),
     )
 )
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -274,6 +280,10 @@ class Logits(Tensor):
         """`__torch_function__` doesn't see it."""
         return ordinary(self).as_subclass(cls)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """`deepcopy` keeps the view alive, so that no other object takes its id in `memo`."""
+        return copy.deepcopy(ordinary(self), memo)
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), options: Any = None
@@ -352,7 +362,8 @@ def _backward_pass(function: Any, arguments: Any, options: dict[str, Any]) -> An
         return function(outputs, *arguments[1:], **options | {"inputs": inputs})
     inputs = [_input_of_pass(each, False) for each in arguments[1]]
     # PyTorch makes no zeros for an edge.
-    found = function(outputs, inputs, **options | {"materialize_grads": False})
+    without_zeros: dict[str, Any] = options | {"materialize_grads": False}
+    found = function(outputs, inputs, **without_zeros)
     if not options.get("materialize_grads"):
         return found
     pairs = zip(found, arguments[1], strict=True)
@@ -391,6 +402,7 @@ def _before_custom_function(arguments: tuple[Any, ...]) -> None:
 def _prepare() -> None:
     """Not at import, since it loads Dynamo."""
     torch_internals.watch_custom_functions(_before_custom_function)
+    torch_internals.watch_script_functions(compute_all)
     # After a graph break, Dynamo would trace the handlers as if they were the program's code.
     for name in ("__torch_function__", "__torch_dispatch__"):
         setattr(Logits, name, classmethod(torch.compiler.disable(vars(Logits)[name].__func__)))
