@@ -51,11 +51,17 @@ def refuse_second_derivative(operation: str) -> None:
         )
 
 
+@torch_internals.run_while_tracing
+def _is_exporting() -> bool:
+    """Where Dynamo traces the question itself, it answers yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def may_need_gradient(tensor: Tensor) -> bool:
     """An exported or traced graph may be trained later, whatever the mode in which it was made."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return torch.compiler.is_exporting() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    return _is_exporting() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
 def can_pass(x: Tensor) -> bool:

@@ -105,6 +105,14 @@ def test_it_compiles_once_for_any_count_of_tokens(device, reduction):
     assert_same_results(run_head(tensors, compiled), run_head(tensors, function))
 
 
+def test_compiled_it_finds_no_gradient_that_isnt_needed():
+    tensors = only(head_tensors(50, 24, 140), "x")
+    torch.compiler.reset()
+    compiled = torch.compile(loss_of, fullgraph=True, backend="eager")
+    _, saved = saved_by(compiled, tensors)
+    assert [each.shape for each in saved] == [(50, 24), ()]
+
+
 @each("trained, products", [(("x", "weight"), 3), (("x",), 2), (("weight",), 2)])
 def test_its_products_are_counted(trained, products):
     with FlopCounterMode(display=False) as counter:
