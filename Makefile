@@ -52,10 +52,10 @@ gpu-test: module test-program
 sanitize: module test-program
 	$(SANITIZER) memcheck build/octavo_tests --gtest_brief=1 --gtest_filter='*Gpu*'
 	$(SANITIZER) racecheck build/octavo_tests --gtest_brief=1 \
-		--gtest_filter='Multiply*Gpu*:Casts*Gpu:SmallJobs*Gpu:*.Small*/Gpu*'
+		--gtest_filter='Multiply*Gpu*:AdamW*Gpu*:Casts*Gpu:SmallJobs*Gpu:*.Small*/Gpu*'
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $$tool \
-			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/test_bounds*.py || exit; \
+			$(RUN_PYTHON) -m pytest -q -m gpu tests/python/*/test_bounds*.py || exit; \
 	done
 
 # GoogleTest runs one test at a time, so each core gets a share of them.
