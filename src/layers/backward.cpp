@@ -2,14 +2,13 @@
 //
 // The workspace is a stack, so what is needed longest is taken first. Every dX comes before the
 // dW of the same input, whose transposed codes can then use the room of the forms for dX.
-#include <algorithm>
 #include <array>
 #include <vector>
 
+#include "layers/backward_input.h"
 #include "layers/backward_products.h"
 #include "layers/fusion_checks.h"
 #include "layers/gated_mlp.h"
-#include "ops/convert.h"
 #include "ops/fused_casts.h"
 
 namespace octavo {
@@ -18,140 +17,10 @@ namespace {
 /// At most, of one layer: two of its own, and three of its adapter's.
 constexpr int kBackwardProducts = 5;
 
-/// The sum of the layers' dX, which then goes back through the norm, or to the tokens.
-class InputGradient {
- public:
-  InputGradient(LayerCall& pass, const BackwardInput& input) : pass_(pass), input_(input) {
-    if (input.norm && input.needs_gradient()) {
-      if (pass.groups()) pass.check().fail("experts take no norm");
-      sum_ = pass.take_values(input.x.dtype, input.x.shape);
-    } else if (input.x_gradient) {
-      sum_ = pass.take_rows_for("the input's gradient", *input.x_gradient);
-    }
-  }
-
-  void add(const BackwardProducts& layer) {
-    layer.find_input_gradient(sum_, store_);
-    store_ = Store::add;
-  }
-
-  void finish() const {
-    if (input_.norm && input_.needs_gradient()) {
-      const auto& [norm, weight_gradient, bias_gradient, skip_gradient] = *input_.norm;
-      differentiate_norm(pass_, input_.x, norm, {.gradient = sum_, .skip = skip_gradient},
-                         {input_.x_gradient, weight_gradient, bias_gradient});
-    } else if (input_.x_gradient) {
-      pass_.deliver(sum_, *input_.x_gradient);
-    }
-  }
-
- private:
-  LayerCall& pass_;
-  const BackwardInput& input_;
-  View sum_;
-  Store store_ = Store::overwrite;
-};
-
-bool needs_weight_gradient(const BackwardLayer& layer) { return layer.weight_gradient.has_value(); }
-
 bool needs_gradient(const BackwardLayer& layer) {
   return layer.weight_gradient || layer.bias_gradient ||
          (layer.adapter && layer.adapter->needs_gradient());
 }
-
-/// The gradients of the adapters' first factors, from an X that is computed again.
-void find_first_factor_gradients(LayerCall& pass, const BackwardInput& input,
-                                 std::span<const BackwardProducts> layers) {
-  const auto reads_input = [](const BackwardProducts& each) {
-    return each.adapter().reads_input();
-  };
-  if (std::ranges::none_of(layers, reads_input)) return;
-  const Call::Scope scope(pass);
-  pass.check().float_view("x", input.x, pass.matrix(input.x.shape.columns));
-  const DType dtype = half_precision_for(input.x.dtype);
-  const View x =
-      input.norm ? pass.take_values(dtype, input.x.shape) : in_half_precision(pass, input.x, dtype);
-  if (input.norm) {
-    Norm norm = input.norm->norm;
-    // The job writes statistics, and the saved ones aren't this pass's to write.
-    norm.statistics = pass.take_floats(norm.statistics.shape);
-    normalize(pass, checked_norm(pass.check(), norm, input.x), {}, 1, x);
-  }
-  std::optional<View> transposed;
-  for (const BackwardProducts& layer : layers) layer.adapter().find_first_gradient(x, transposed);
-}
-
-/// The form that a dW reads of an input whose codes weren't saved. The forward pass's scales serve
-/// again, unless this form has its own.
-CastTarget target_for_recast(LayerCall& pass, Shape shape, const View& saved_scale) {
-  const RecipeCasts& casts = pass.casts();
-  QuantizedView out = take_transposed(pass, shape);
-  if (casts.saves_forward_input()) out.scale = saved_scale;
-  return {out, casts.operand_rule(), casts.saves_forward_input()};
-}
-
-/// X as the second operand of the layers' dW. It does nothing if they have none.
-class WeightGradients {
- public:
-  WeightGradients(LayerCall& pass, const BackwardInput& input,
-                  std::span<const BackwardLayer> layers)
-      : pass_(pass), input_(input), is_needed_(std::ranges::any_of(layers, needs_weight_gradient)) {
-    if (!is_needed_) return;
-    const Checks& check = pass.check();
-    const auto& [codes, scale] = input.saved;
-    if (codes) {
-      check.quantized_view("the saved input", {*codes, scale, pass.casts().weight});
-      check.shape("the saved input", *codes, pass.input_operand(codes->shape.columns));
-      return;
-    }
-    if (pass.groups()) check.fail("experts need the saved codes of their input");
-    check.float_view("x", input.x, pass.matrix(input.x.shape.columns));
-    if (pass.casts().saves_forward_input()) {
-      check.scale("the saved input", scale, input.x.shape, pass.casts().weight);
-    }
-  }
-
-  TokenFolds token_folds() const {
-    return is_needed_ ? TokenFolds::of(pass_, input_.saved.scale) : TokenFolds{};
-  }
-
-  void find(std::span<const BackwardProducts> layers) const {
-    if (!is_needed_) return;
-    const Call::Scope scope(pass_);
-    const Operand x = operand();
-    for (const BackwardProducts& layer : layers) layer.find_weight_gradient(x);
-  }
-
- private:
-  Operand operand() const {
-    const auto& [codes, scale] = input_.saved;
-    if (!codes) return second_operand(pass_, cast_again());
-    const bool lacks_padding = pass_.groups() && !pass_.input_groups();
-    if (lacks_padding) return {transposed_and_padded(pass_, *codes, pass_.groups())};
-    return second_operand(pass_, {*codes, scale, pass_.casts().weight});
-  }
-
-  QuantizedView cast_again() const {
-    const Shape shape = input_.x.shape;
-    const View& saved = input_.saved.scale;
-    const CastTarget target = pass_.casts().weight == Granularity::tensor
-                                  ? CastTarget{.out = take_transposed(pass_, shape),
-                                               .rule = pass_.casts().operand_rule(),
-                                               .amax = ScaleMap::of(saved, Granularity::tensor),
-                                               .amax_is_given = true}
-                                  : target_for_recast(pass_, shape, saved);
-    if (input_.norm) {
-      recast(pass_, checked_norm(pass_.check(), input_.norm->norm, input_.x), target);
-    } else {
-      cast(pass_, input_.x, target);
-    }
-    return target.out;
-  }
-
-  LayerCall& pass_;
-  const BackwardInput& input_;
-  bool is_needed_;
-};
 
 /// Makes the forms of gate's and up's gradients from the product's, and finds all that reads the
 /// product or those gradients themselves: down's dW, and the adapters' shares.
