@@ -15,7 +15,7 @@
 
 namespace octavo {
 
-/// Not with groups. The layer's widths are multiples of 8.
+/// Not with groups. K is a multiple of 8.
 struct Adapter {
   View first;   ///< A
   View second;  ///< B

@@ -18,7 +18,7 @@ void convert(Call& call, const ConvertJob& job);
 View half_precision_copy(Call& call, const View& x, DType dtype, float gain = 1,
                          const Dropout& dropout = {});
 
-/// As that, of the transpose. The dropout's rows are those of `x`.
+/// A copy of the transpose that the GEMM can read. The dropout's rows are those of `x`.
 View transposed_copy(Call& call, const View& x, DType dtype, float gain = 1,
                      const Dropout& dropout = {});
 
