@@ -116,6 +116,15 @@ def test_other_dtypes_and_weights_that_train_too(device, name, dtype):
     assert_right(name, tensors_of(name, 131, dtype, device, trains_weights=True), "rowwise")
 
 
+@pytest.mark.gpu
+@each("dropout", [0.0, 0.3])
+@each("recipe", ["rowwise", "backward"])
+@each("name", ["projections", "gated"])
+def test_more_tiles_than_multiprocessors(name, recipe, dropout):
+    """A block then takes several tiles, and the sums over tokens are split."""
+    assert_right(name, tensors_of(name, 40_001, device="cuda"), recipe, dropout)
+
+
 @each("tokens", [0, 1, 17])
 @each("name", ["projections", "gated"])
 def test_few_tokens(device, name, tokens):

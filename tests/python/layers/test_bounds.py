@@ -127,6 +127,22 @@ def test_layer_norms_residuals_and_other_mlps(device, recipe, tokens, features, 
         assert_close(both_passes(block.fused, placed_on(device, tensors), recipe), expected, 15)
 
 
+@pytest.mark.gpu
+@each("tokens, features, width, rank", [(1, 8, 1, 1), (17, 48, 144, 8), (129, 136, 67, 65)])
+@each("recipe", ["rowwise", "backward"])
+def test_two_adapted_layers_with_dropout(recipe, tokens, features, width, rank):
+    def layers(t):
+        seed = torch.ones(1, dtype=torch.int32, device=t["x"].device)
+        adapted = fused.Adapted(t["weight"], t["first"], t["second"], 0.5, 0.25, seed)
+        return fused.project(t["x"], [adapted] * 2, [None] * 2, recipe=recipe)
+
+    shapes = {"x": (tokens, features), "weight": (width, features)}
+    shapes |= {"first": (rank, features), "second": (width, rank)}
+    tensors = {name: torch.randn(each).bfloat16().requires_grad_() for name, each in shapes.items()}
+    results = both_passes(layers, placed_on("cuda", tensors))
+    assert_close(results, both_passes(layers, tensors), decibels=15)
+
+
 @each("shape", [(1, 16), (17, 144), (131, 1168)])
 @each("is_centered", [False, True])
 def test_a_norm_and_a_gate_on_their_own(device, is_centered, shape):

@@ -11,6 +11,8 @@ import expert_passes
 import octavo
 from blocks import assert_close, both_passes
 from checks import assert_product, assert_product_of, assert_same_bits, assert_same_cast, bits
+from heads import run_head
+from octavo._layers import fused
 from octavo.sparse import sparsify
 from passes import Inputs, Results, assert_matches_emulation, run
 from pruning import prune
@@ -78,6 +80,36 @@ def test_linear_with_an_output_or_an_input_beyond_2_to_the_31_elements():
             y, dx, dw, _ = run(inputs, recipe)
             assert_matches_emulation(Results(y[-TAIL:], dx[-TAIL:], dw), tail, recipe)
             del y, dx
+
+
+def test_an_adapter_and_a_16_bit_product_beyond_2_to_the_31_elements():
+    def both_passes_of(x, gradient, weight, factors):
+        adapted = fused.Adapted(weight, *factors, scale=0.25)
+        (y,) = fused.project(x.requires_grad_(), [adapted], [None], recipe="backward")
+        dx, first, second = torch.autograd.grad(y, [x, *factors], gradient)
+        return {"y": y.detach()[-TAIL:].clone(), "x": dx[-TAIL:].clone(), "A": first, "B": second}
+
+    for k, n in [(72, COLUMNS), (COLUMNS, 72)]:
+        x, gradient = normal(ROWS, k), normal(ROWS, n)
+        # This makes the factors' gradients those of the last rows alone.
+        gradient[:-TAIL] = 0
+        layer = normal(n, k), [normal(16, k).requires_grad_(), normal(n, 16).requires_grad_()]
+        alone = both_passes_of(x[-TAIL:].clone(), gradient[-TAIL:], *layer)
+        assert_close(both_passes_of(x, gradient, *layer), alone, decibels=40)
+
+
+def test_a_head_with_a_weight_beyond_2_to_the_31_elements():
+    weight, bias = normal(ROWS, COLUMNS).div_(32), normal(ROWS)
+    # This leaves only the last classes.
+    bias[:-TAIL] = -torch.inf
+    x, target = normal(300, COLUMNS).requires_grad_(), torch.randint(TAIL, (300,), device="cuda")
+
+    def results_from(first):
+        classes = {"weight": weight[first:].requires_grad_(), "bias": bias[first:]}
+        results = run_head({"x": x, "target": target + ROWS - TAIL - first, **classes})
+        return results | {"weight": results["weight"][-TAIL:].clone()}
+
+    assert_close(results_from(0), results_from(ROWS - TAIL), decibels=35)
 
 
 @each("rows", [2**16, 2**23])
