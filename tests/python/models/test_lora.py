@@ -1,6 +1,8 @@
 """peft's LoRA inside fused blocks, beside peft on the plain model."""
 
 import copy
+import functools
+import inspect
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from blocks import saved_by
 from checks import assert_same_bits
 from decoders import ALL_FUSED, assert_as_accurate, converted, decoder, fusions_of, step, token_ids
 from fresh_process import output_of
+from octavo.nn._fusion import lora
 from passes import assert_same_results
 from samples import each
 
@@ -132,6 +135,39 @@ def test_a_hook_on_an_adapter_sees_its_call():
     assert seen == [(2, 19, 4)]
 
 
+def test_a_scale_that_is_a_tensor_gets_its_gradient():
+    plain, gradients = decoder(), []
+    for model in adapted(plain), adapted(converted(plain, "backward")):
+        scale = torch.tensor(2.0, requires_grad=True)
+        model.get_submodule("base_model.model.model.layers.0.mlp.down_proj").scaling["default"] = (
+            scale
+        )
+        step(model)
+        gradients.append(scale.grad.item())
+    assert gradients[1] == pytest.approx(gradients[0], rel=0.05)
+    assert rows_of(model)["down_proj"].reason == "its adapter's scale is a tensor"
+
+
+def test_trained_weights_under_fixed_adapters_keep_their_own_graphs():
+    class Heads(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
+
+        def forward(self, x):
+            return self.left(x), self.right(x)
+
+    plain, x, gradients = Heads(), torch.randn(40, 64), []
+    for model in converted(plain), plain:
+        model = adapted(model, target_modules=["left", "right"])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("lora" not in name)
+        for y in model(x):
+            y.square().sum().backward()
+        gradients.append(model.right.base_layer.weight.grad)
+    assert emulation.signal_to_noise(*gradients) > 20
+
+
 def test_dropout_follows_the_seed_the_mode_and_a_checkpoint(device):
     plain = decoder(device=device)
     model = adapted(converted(plain), lora_dropout=0.2).train()
@@ -221,3 +257,14 @@ def test_peft_may_be_imported_after_convert():
         print(*octavo.report(model, x)[0].fusions)
     """
     assert output_of(program) == ["False", "gelu adapter"]
+
+
+def test_an_earlier_patch_of_pefts_forward_still_runs(monkeypatch):
+    kind, plain = pytest.importorskip("peft").tuners.lora.Linear, decoder()
+    stock = inspect.unwrap(kind.forward)
+    monkeypatch.setattr(kind, "forward", functools.wraps(stock)(lambda *call: stock(*call) / 2))
+    # As in a process whose first scope is still to run.
+    monkeypatch.setattr(lora, "_FORWARDS", [])
+    monkeypatch.setattr(lora, "_KNOWN_FORWARDS", [])
+    rows = rows_of(assert_follows_peft(plain))
+    assert all("is patched" in row.reason for row in rows.values())

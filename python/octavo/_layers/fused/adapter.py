@@ -29,7 +29,7 @@ class Adapted(NamedTuple):
 
     @property
     def requires_grad(self) -> bool:
-        return self.first.requires_grad or self.second.requires_grad
+        return any(isinstance(each, Tensor) and each.requires_grad for each in self[:3])
 
 
 def can_fuse_adapter(in_features: int) -> bool:

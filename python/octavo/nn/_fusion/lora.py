@@ -18,7 +18,15 @@ from octavo._layers import fused
 from octavo.nn import _fusion_guards as guards
 
 _HOME = "peft.tuners.lora"
+# Both are filled by `intercept`: its wrapper, and the forward inside that if it is a known one.
 _FORWARDS: list[Callable[..., Any]] = []
+_KNOWN_FORWARDS: list[Callable[..., Any]] = []
+
+
+def _has_known_forward(kind: Any) -> bool:
+    """Another library may have patched it first, and early releases don't list their variants."""
+    is_own = getattr(kind.forward, "__globals__", None) is vars(sys.modules[kind.__module__])
+    return is_own and hasattr(kind, "resolve_lora_variant")
 
 
 @torch_internals.run_while_tracing
@@ -27,6 +35,8 @@ def intercept(fused_call: Callable[[Any, Any], Tensor | None]) -> None:
     if _FORWARDS or (kind := getattr(sys.modules.get(_HOME), "Linear", None)) is None:
         return
     plain = kind.forward
+    if _has_known_forward(kind):
+        _KNOWN_FORWARDS.append(plain)
 
     @functools.wraps(plain)
     def forward(self: Any, x: Any, *arguments: Any, **options: Any) -> Any:
@@ -64,6 +74,8 @@ def _is_plain_factor(factor: Any) -> bool:
 
 def obstacle(layer: Any, names: list[str], watched: Collection[Any]) -> str | None:
     """Why the active adapters, of which there are some, run beside the block."""
+    if not _KNOWN_FORWARDS:
+        return "peft's LoRA layer is patched, or from an early release"
     if len(names) > 1:
         return "several adapters are active"
     if names[0] in layer.lora_variant:
@@ -75,6 +87,8 @@ def obstacle(layer: Any, names: list[str], watched: Collection[Any]) -> str | No
         return "its adapter isn't on a plain linear layer in FP8"
     if not (_is_plain_factor(first) and _is_plain_factor(second)):
         return "its adapter has a bias, or factors that aren't plain linear layers"
+    if isinstance(layer.scaling[names[0]], Tensor):
+        return "its adapter's scale is a tensor"
     is_dropout = type(dropout) is torch.nn.Dropout and dropout.p < 1 and not dropout.inplace
     if not (is_dropout or type(dropout) is torch.nn.Identity):
         return "its adapter has an unknown dropout"
