@@ -68,7 +68,7 @@ def _parts(layer: Any, name: str) -> tuple[Any, Any, Any, Any]:
 def _is_plain_factor(factor: Any) -> bool:
     if type(factor) is not torch.nn.Linear or factor._parameters.get("bias") is not None:
         return False
-    weight = factor._parameters.get("weight")
+    weight: Any = factor._parameters.get("weight")
     return type(weight) in PLAIN_TYPES and weight.dtype in FLOAT_DTYPES
 
 
