@@ -544,7 +544,8 @@ def children_of(module: torch.nn.Module) -> Any:
 
 
 def attribute_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    return vars(module), module._buffers
+    """A module of TorchScript keeps its buffers in C++, and can't gain or lose one."""
+    return tuple(each for each in (vars(module), module._buffers) if isinstance(each, dict))
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

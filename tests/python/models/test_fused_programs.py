@@ -124,6 +124,21 @@ def test_a_function_of_torchscript_gets_ordinary_tensors():
     assert_right(Program(lambda self, x: self.b(unit.swish(self.a(x)))))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:The .grad attribute")
+@each("compile", [torch.jit.script, lambda part: torch.jit.trace(part, torch.ones(1, WIDTH))])
+def test_a_module_of_torchscript_may_be_a_part(compile):
+    plain = Program(lambda self, x: self.b(self.inner(self.activation(self.a(self.norm(x))))))
+    plain.activation = compile(nn.GELU())
+    plain.inner = compile(nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)))
+    assert_right(plain)
+    x = torch.randn(2, TOKENS, WIDTH)
+    exact, model = plain(x), nn.Sequential(plain)
+    assert "0.a" in str(octavo.advise(model, example=x))
+    rows = octavo.report(octavo.convert(model, force=True), x)
+    assert {row.name for row in rows if row.fp8} >= {"0.a", "0.b"}
+    assert emulation.signal_to_noise(octavo.freeze(model)(x), exact.double()) > 20
+
+
 def test_a_layer_reads_its_input_before_a_collective_writes_to_it():
     def body(self, x):
         buffer = x.detach().clone()

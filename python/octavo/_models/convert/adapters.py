@@ -2,6 +2,8 @@
 
 import torch
 
+from octavo._models.convert import classes
+
 
 def refusal(name: str) -> RuntimeError:
     return RuntimeError(
@@ -17,6 +19,6 @@ def with_dora(model: torch.nn.Module) -> set[torch.nn.Module]:
     return {
         base
         for adapter in model.modules()
-        if (base := adapter._modules.get("base_layer")) is not None
+        if (base := classes.child_named(adapter, "base_layer")) is not None
         and any(vars(adapter).get("use_dora", {}).values())
     }

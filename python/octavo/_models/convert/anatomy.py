@@ -25,7 +25,7 @@ _PROBE_ROWS = 3
 
 
 def _names_in_code(module: Module) -> set[str]:
-    code = getattr(inspect.unwrap(classes.original_class(module).forward), "__code__", None)
+    code = getattr(inspect.unwrap(classes.original_forward(module)), "__code__", None)
     return set() if code is None else {*code.co_names, *code.co_varnames}
 
 
@@ -35,7 +35,7 @@ def adapters(model: Module) -> dict[Module, Any]:
         base: wrapper
         for wrapper in model.modules()
         if "lora_A" in wrapper._modules
-        and classes.plain_base(base := wrapper._modules.get("base_layer") or wrapper)
+        and classes.plain_base(base := classes.child_named(wrapper, "base_layer") or wrapper)
         and lora.active_names(wrapper)
     }
 

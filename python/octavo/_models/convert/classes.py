@@ -148,6 +148,16 @@ def original_class(module: torch.nn.Module) -> Any:
     return ORIGINALS.get(own, own)
 
 
+def original_forward(module: torch.nn.Module) -> Any:
+    """None for a module of TorchScript, whose class has none."""
+    return None if isinstance(module, torch.jit.ScriptModule) else original_class(module).forward
+
+
+def child_named(parent: torch.nn.Module, name: str) -> Any:
+    """None if it has none. In a module of TorchScript, the table of children has no `get`."""
+    return parent._modules[name] if name in parent._modules else None  # noqa: SIM401
+
+
 def _rebased(kind: type, base: type) -> type:
     members = dict(vars(kind))
     # Each new subclass of a decoder layer gets this wrapper around the forward that it inherits.

@@ -108,7 +108,7 @@ def patched_by_liger(model: torch.nn.Module, found: structure.Structure) -> Iter
     """The parts of scopes whose arithmetic is hidden in Liger's kernels."""
     parts = {part for scope in found.scopes for part in scope.modules()}
     for name, module in model.named_modules():
-        forward = vars(module).get("forward", classes.original_class(module).forward)
+        forward = vars(module).get("forward", classes.original_forward(module))
         rotary = getattr(forward, "__globals__", {}).get("apply_rotary_pos_emb")
         if module in parts and "liger_kernel" in (_package(forward), _package(rotary)):
             yield name

@@ -39,7 +39,7 @@ def _is_attention(module: Module) -> bool:
 
 def _declared(parent: Module) -> Iterator[object]:
     """The parts that `parent` calls its head, or has put on top of a transformers backbone."""
-    yield parent._modules.get("lm_head")
+    yield classes.child_named(parent, "lm_head")
     if callable(find_head := getattr(parent, "get_output_embeddings", None)):
         yield find_head()
     if not _is_pretrained(parent):

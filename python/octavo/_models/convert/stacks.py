@@ -33,7 +33,7 @@ def _holds(module: torch.nn.Module, name: str) -> bool:
 
 
 def is_stack(module: torch.nn.Module) -> bool:
-    if not _holds(module, "down_proj"):
+    if isinstance(module, torch.jit.ScriptModule) or not _holds(module, "down_proj"):
         return isinstance(module, OWN_KINDS)
     return _holds(module, "gate_up_proj") or (
         "has_gate" in vars(module) and _holds(module, "up_proj")

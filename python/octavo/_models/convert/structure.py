@@ -51,7 +51,7 @@ def _is_linear(module: torch.nn.Module) -> bool:
 def linear_children(owner: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """By name, and each from within its LoRA layer."""
     children: Any = {
-        name: child._modules.get("base_layer", child) if "lora_A" in child._modules else child
+        name: ("lora_A" in child._modules and classes.child_named(child, "base_layer")) or child
         for name, child in owner.named_children()
     }
     return {name: child for name, child in children.items() if _is_linear(child)}
@@ -66,7 +66,9 @@ def is_norm(module: torch.nn.Module) -> bool:
         return False
     if any(is_lazy(parameter) or parameter.ndim != 1 for parameter in module.parameters()):
         return False
-    forward, width = classes.original_class(module).forward, width_of(module)
+    if (forward := classes.original_forward(module)) is None:
+        return False
+    width = width_of(module)
     return isinstance(module, _TORCH_NORMS) or norms.form_of(module, forward, width) is not None
 
 
@@ -133,7 +135,7 @@ def _readers(owner: torch.nn.Module) -> list[list[torch.nn.Module]]:
     """The linear children that its code gives one variable, in the order of their calls."""
     children = linear_children(owner)
     alike = defaultdict(list)
-    for name, variable in _variables_read(classes.original_class(owner).forward).items():
+    for name, variable in _variables_read(classes.original_forward(owner)).items():
         if name in children:
             alike[variable, classes.features(children[name])[0]].append(children[name])
     return [layers[: fused.MAX_LAYERS] for layers in alike.values() if len(layers) > 1]
