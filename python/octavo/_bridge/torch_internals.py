@@ -325,18 +325,13 @@ def is_saved_by_its_producer(x: Tensor) -> bool:
     return _saves_its_result(node_type) and base.numel() == x.numel()
 
 
-def save_copy_instead(nodes: Collection[Any], x: Tensor, on_use: Callable[[], None]) -> None:
+def save_copy_instead(nodes: Collection[Any], x: Tensor) -> None:
     """Lets `x` be changed in place, though these nodes of custom functions have saved it."""
     saved = (zip(each._raw_saved_tensors, each.saved_tensors, strict=True) for each in nodes)
     places = [raw for pairs in saved for raw, tensor in pairs if tensor is x]
     copy = x.detach().clone() if places else None
-
-    def unpack(_: object) -> Any:
-        on_use()
-        return copy
-
     for raw in places:
-        raw.register_hooks(lambda _: None, unpack)
+        raw.register_hooks(lambda _: None, lambda _: copy)
 
 
 def write_detector(x: Tensor) -> Callable[[], bool]:

@@ -1,6 +1,7 @@
 """Programs that ran before `convert` do the same once their blocks are fused."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import emulation
 import octavo
@@ -259,12 +261,35 @@ def test_a_caller_may_add_to_its_input_in_place(body):
     assert_right(model, torch.randn(2, TOKENS, WIDTH).bfloat16(), run)
 
 
-def test_an_input_that_nobody_changes_is_saved_as_it_is():
+def under_hooks(function, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        return function(x)
+
+
+@each("call", [under_hooks, functools.partial(checkpoint, use_reentrant=False)])
+def test_a_caller_may_add_in_place_where_autograd_would_not_notice(call):
+    def run(model, x):
+        def blocks(x):
+            y = x.clone()
+            y += model(y)
+            y += model(y)
+            return y.sin()
+
+        for _ in range(2):
+            call(blocks, x).backward(x.detach())
+        return x.grad, model.a.weight.grad
+
+    model = Program(normalized, WideNorm()).bfloat16()
+    assert_right(model, torch.randn(2, TOKENS, WIDTH).bfloat16(), run)
+
+
+@each("call", [under_hooks, lambda model, x: model(x)])
+def test_an_input_that_nobody_changes_is_saved_as_it_is(call):
     model = octavo.convert(Program(normalized), force=True)
     x = torch.randn(3, WIDTH, requires_grad=True)
-    model(x).sum().backward()
-    y = model(x)
-    assert any(each is x for each in y.grad_fn.saved_tensors)
+    call(model, x).sum().backward()
+    y = call(model, x)
+    assert x.data_ptr() in [each.data_ptr() for each in y.grad_fn.saved_tensors]
 
 
 def test_a_value_is_freed_once_nothing_reads_it():

@@ -18,11 +18,11 @@ COPIES_INPUTS = "_octavo_copies_inputs"
 """An attribute of a scope, once it is known whether the program changes a norm's input."""
 
 
-def _verdict_on(x: Tensor, scope: torch.nn.Module) -> Callable[[], None]:
-    """To be called in the backward pass, when any write has been made."""
+def _verdict_on(x: Tensor, scope: torch.nn.Module) -> Callable[[object], None]:
+    """A hook for the backward pass, when any write has been made."""
     is_written, reference = torch_internals.write_detector(x), weakref.ref(scope)
 
-    def note() -> None:
+    def note(_: object) -> None:
         if (module := reference()) is not None:
             vars(module)[COPIES_INPUTS] = vars(module).get(COPIES_INPUTS) or is_written()
 
@@ -34,13 +34,22 @@ class NormInputs:
         self._scope, self._has_saving_hooks = scope, has_saving_hooks
         # By the id of an input: that, it as passed on, and the autograd nodes that save it.
         self._saved: dict[int, tuple[Tensor, Tensor, list[Any]]] = {}
+        # By the same ids: the input, and the copy that its blocks share.
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def should_pass(self, x: Tensor) -> bool:
         return x.requires_grad and id(x) not in self._saved
 
     def own(self, x: Tensor) -> Tensor:
-        copies = vars(self._scope).get(COPIES_INPUTS) and torch.is_grad_enabled()
-        return x.clone() if copies else x
+        """What hooks on saved tensors have packed can't be replaced later, so they get a copy."""
+        copies = vars(self._scope).get(COPIES_INPUTS, self._has_saving_hooks)
+        if not (copies and torch.is_grad_enabled()):
+            return x
+        if id(x) not in self._copies:
+            # A selective checkpoint must see the same operators in both runs.
+            with torch_internals.without_dispatch_modes():
+                self._copies[id(x)] = x, x.clone()
+        return self._copies[id(x)][1]
 
     def note(self, x: Tensor, results: Sequence[Tensor], passes: bool) -> None:
         if (node := results[0].grad_fn) is not None:
@@ -50,20 +59,24 @@ class NormInputs:
         return self._saved[id(x)][1] if id(x) in self._saved else x
 
     def before_write(self, tensor: Tensor) -> None:
+        self._copies.clear()
         for key, (x, _, nodes) in list(self._saved.items()):
             if torch_internals.shares_memory(x, tensor):
                 del self._saved[key]
                 # Under a checkpoint nothing is saved yet, and the second run will save a copy.
                 vars(self._scope)[COPIES_INPUTS] = True
                 if not self._has_saving_hooks:
-                    torch_internals.save_copy_instead(nodes, x, lambda: None)
+                    torch_internals.save_copy_instead(nodes, x)
 
     def close(self) -> None:
         """No mode sees a later write, so copies are saved until a backward pass has told."""
-        if not (COPIES_INPUTS in vars(self._scope) or self._has_saving_hooks):
+        if COPIES_INPUTS not in vars(self._scope):
             for x, _, nodes in self._saved.values():
                 # A backward pass inside the scope may have freed what a node saved.
                 with torch_internals.without_modes(), contextlib.suppress(RuntimeError):
                     if type(x) is Tensor:
-                        torch_internals.save_copy_instead(nodes, x, _verdict_on(x, self._scope))
+                        nodes[0].register_prehook(_verdict_on(x, self._scope))
+                        if not self._has_saving_hooks:
+                            torch_internals.save_copy_instead(nodes, x)
         self._saved.clear()
+        self._copies.clear()
