@@ -410,6 +410,21 @@ def watch_compiled_calls(watcher: Callable[[], None]) -> None:
     frames._maybe_set_eval_frame = watched
 
 
+@functools.cache
+def watch_cuda_events(watcher: Callable[[], None]) -> None:
+    """Has `watcher` called before an event is recorded, as by `Stream.wait_stream`."""
+    kind: Any = torch.cuda.Event
+    record = kind.record
+
+    @functools.wraps(record)
+    def watched(*arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            watcher()
+        return record(*arguments, **options)
+
+    kind.record = watched
+
+
 def is_dynamo_loaded() -> bool:
     return hasattr(sys.modules.get("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
 

@@ -155,6 +155,36 @@ def test_a_layer_reads_its_input_before_a_collective_writes_to_it():
         dist.destroy_process_group()
 
 
+def test_a_value_is_computed_before_an_event_is_recorded():
+    """With an event that is none, which fails after Octavo has seen it."""
+
+    def body(self, x):
+        y = self.a(x)
+        assert type(y) is not torch.Tensor
+        with pytest.raises((AttributeError, TypeError)):
+            torch.cuda.Event.record(None, stream=0)
+        return type(y)
+
+    assert octavo.convert(Program(body), force=True)(torch.randn(3, WIDTH)) is torch.Tensor
+
+
+@pytest.mark.gpu
+def test_a_second_stream_reads_what_it_has_waited_for():
+    def body(self, x):
+        main, y = torch.cuda.current_stream(), self.a(x)
+        side.wait_stream(main)
+        torch.cuda._sleep(10**8)
+        first = y.sin()
+        with torch.cuda.stream(side):
+            second = y.sin()
+        main.wait_stream(side)
+        return first, second
+
+    side, model = torch.cuda.Stream(), octavo.convert(Program(body).cuda(), force=True)
+    for _ in range(2):
+        assert torch.equal(*model(torch.randn(3, WIDTH, device="cuda")))
+
+
 def test_a_returned_slice_can_be_written_to():
     def body(self, x):
         y = self.a(x)

@@ -53,6 +53,12 @@ def _before_compiled_function() -> None:
         tape.compute(None)
 
 
+def _before_event() -> None:
+    """Whoever waits for the event counts on all the work that the program has asked for so far."""
+    if (tape := current()) is not None:
+        tape.flush()
+
+
 class Tape(TorchFunctionMode):
     """One call of a scope. Whatever the program still holds at its end is computed then."""
 
@@ -75,6 +81,7 @@ class Tape(TorchFunctionMode):
             return False
         if torch_internals.is_dynamo_loaded():
             torch_internals.watch_compiled_calls(_before_compiled_function)
+        torch_internals.watch_cuda_events(_before_event)
         torch_internals.watch_script_functions(_before_custom_function)
         return torch_internals.watch_custom_functions(_before_custom_function)
 
@@ -113,6 +120,11 @@ class Tape(TorchFunctionMode):
             for each in reached([node], is_open)
         ]
         return any(torch_internals.shares_memory(each, memory) for each in tensors_in(read))
+
+    def flush(self) -> None:
+        # While it computes, the events are those of its own blocks and their hooks.
+        if self._is_open:
+            self.compute(None)
 
     def flush_readers_of(self, tensor: Tensor) -> None:
         # While it computes, the custom functions are its own blocks.
