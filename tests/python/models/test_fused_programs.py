@@ -1,8 +1,10 @@
 """Programs that ran before `convert` do the same once their blocks are fused."""
 
+import concurrent.futures
 import copy
 import functools
 import gc
+import sys
 import weakref
 
 import pytest
@@ -244,6 +246,25 @@ def test_a_gradient_that_would_be_partial_is_refused(ask):
     y = model(torch.randn(3, WIDTH)).sum()
     with pytest.raises(RuntimeError, match="in Program, a fused block has already run past"):
         ask(y, model.hidden)
+
+
+def test_threads_may_each_train_such_a_program():
+    def train(model):
+        kept = []
+        for _ in range(25):
+            model(torch.ones(3, WIDTH)).sum().backward()
+            kept.append(model.hidden)
+        return model.a.weight.grad
+
+    plain, interval = Program(kept_after_its_reader), sys.getswitchinterval()
+    first, *others = (octavo.convert(copy.deepcopy(plain), force=True) for _ in range(5))
+    exact = train(first)
+    sys.setswitchinterval(1e-5)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(len(others)) as pool:
+            assert all(torch.equal(found, exact) for found in pool.map(train, others))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_the_other_gradients_of_that_program_are_whole():

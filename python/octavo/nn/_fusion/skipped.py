@@ -37,7 +37,10 @@ def _reads_gradient(hook: Any) -> bool:
 
 def _before_backward(inputs: Iterable[object]) -> None:
     wanted = set(map(id, inputs))
-    for tensor in list(_SKIPPED):
+    # Another thread may add to it meanwhile, and `keyrefs` lists it in one step.
+    for reference in _SKIPPED.keyrefs():
+        if (tensor := reference()) is None:
+            continue
         if id(tensor) in wanted:
             refuse_gradient(tensor)
         hooks = torch_internals.gradient_hooks(tensor)
@@ -46,4 +49,4 @@ def _before_backward(inputs: Iterable[object]) -> None:
                 refuse_gradient(tensor)
             finally:
                 # Its hooks stay, and would stop the backward passes of other graphs too.
-                del _SKIPPED[tensor]
+                _SKIPPED.pop(tensor, None)
