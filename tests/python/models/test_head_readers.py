@@ -220,6 +220,10 @@ def step_alone(model, _):
     torch.optim.AdamW(model.parameters(), lr=0.5, fused=True).step()
 
 
+def loaded(model, _):
+    model.load_state_dict({name: each + 1 for name, each in model.state_dict().items()})
+
+
 def freed(model, _):
     model.output.weight.untyped_storage().resize_(0)
 
@@ -230,6 +234,7 @@ CHANGES = [
     in_backward,
     after_another_batch,
     step_alone,
+    loaded,
     freed,
     lambda model, _: model.half(),
     lambda model, _: model.output.bias.data.zero_(),

@@ -1,7 +1,7 @@
 """Tells the logits that a program holds uncomputed of the events that would spoil them.
 
-A head's weight changes after a backward pass or in an optimizer's step, and FSDP frees its memory.
-A CUDA graph replays only the work that was enqueued during its capture.
+A head's weight changes after a backward pass, in an optimizer's step or by `load_state_dict`, and
+FSDP frees its memory. A CUDA graph replays only the work that was enqueued during its capture.
 """
 
 import functools
@@ -69,6 +69,8 @@ def _call_before(kind: type, name: str, watcher: Callable[[Any], None]) -> None:
 @functools.cache
 def _watch() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    # A hook on the head would come too late for a weight that an embedding shares.
+    _call_before(torch.nn.Module, "load_state_dict", lambda _: save_weights())
     _call_before(torch.UntypedStorage, "resize_", save_weights)
     _call_before(torch.cuda.CUDAGraph, "capture_begin", lambda _: save_weights())
     _call_before(torch.cuda.CUDAGraph, "capture_end", _compute_captured)
