@@ -92,6 +92,7 @@ def written_beside_a_copy(z):
 READERS = {
     "softmax": lambda z: z.softmax(-1),
     "argmax": lambda z: z[..., :-1, :].argmax(-1),
+    "NumPy's name for an axis": lambda z: z.select(axis=1, index=0),
     "a list": lambda z: torch.stack([z, z]),
     "a keyword": lambda z: torch.exp(input=z),
     "an operator": lambda z: torch.ops.aten.sin.default(z),
@@ -310,10 +311,19 @@ def test_deep_copies_of_several_logits_are_each_their_own(device):
     assert_same_bits(torch.stack(copy.deepcopy(found)), torch.stack(exact))
 
 
-def test_generation_gets_ordinary_tensors(device):
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_input_gets_the_plain_logits(layout):
+    x = torch.nested.nested_tensor([torch.randn(3, WIDTH), torch.randn(5, WIDTH)], layout=layout)
+    with torch.no_grad():
+        assert_same_bits(*(torch.cat(model.output(x).unbind()) for model in pair()))
+
+
+@pytest.mark.parametrize("sequences", [BATCH, 4 * WIDTH])
+def test_generation_gets_ordinary_tensors(device, sequences):
     model, plain = pair(device)
     with torch.no_grad():
-        ids = batch(device)[0][:, -1:]
+        ids = torch.arange(sequences, device=device)[:, None]
         assert type(model(ids)) is torch.Tensor
         assert_same_bits(model(ids), plain(ids))
 

@@ -136,10 +136,10 @@ def _transpose(formula: Formula, call: Call, x: Tensor, _: Tensor) -> Formula:
 
 
 def _along_axis(formula: Formula, call: Call, x: Tensor, y: Tensor) -> Formula | None:
-    axis = call.named("dim")["dim"] % x.ndim
-    if axis == formula.axis:
+    axis = call.named("dim").get("dim")
+    if type(axis) is not int or axis % x.ndim == formula.axis:
         return None
-    return formula.moved(call, formula.axis - (axis < formula.axis) * (x.ndim - y.ndim))
+    return formula.moved(call, formula.axis - (axis % x.ndim < formula.axis) * (x.ndim - y.ndim))
 
 
 def is_mask(index: object) -> bool:

@@ -409,7 +409,12 @@ def _prepare() -> None:
 
 
 def is_worth_a_copy(x: Tensor) -> bool:
-    """Whether the logits of `x` are at least twice as large as the weight."""
+    """Whether the logits of `x` are at least twice as large as the weight, and may meet a loss.
+
+    One position of each sequence is a step of generation, whose logits are read at once.
+    """
+    if x.is_nested or x.ndim < 2 or x.shape[-2] == 1:
+        return False
     return bool(math.prod(x.shape[:-1]) >= 2 * x.shape[-1])
 
 
