@@ -425,6 +425,19 @@ def test_plain_logits_have_second_derivatives(device):
     torch.testing.assert_close(model.output.weight.grad, plain.output.weight.grad)
 
 
+@pytest.mark.parametrize("change", [lambda z: z, lambda z: (z / 3).tanh().float() * 3])
+def test_a_fused_loss_has_second_derivatives(device, change):
+    model, plain = pair(device, bias=True)
+    ids, labels = batch(device)
+    with fused_losses() as calls:
+        for each in (model, plain):
+            loss = flat_loss(change(each(ids)), labels)
+            (first,) = torch.autograd.grad(loss, each.output.weight, create_graph=True)
+            first.square().sum().backward()
+    assert calls.called
+    torch.testing.assert_close(gradients_of(model), gradients_of(plain))
+
+
 def test_the_head_is_trained_only_if_it_was_at_its_call(device):
     model, _ = pair(device)
     ids, labels = batch(device)

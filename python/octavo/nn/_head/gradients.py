@@ -59,7 +59,9 @@ def _loss_backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ..
     plain_gradient = ctx.plain_gradient
     if not torch_internals.is_graph_retained():
         ctx.plain_gradient = None
-    if gradient is None or plain_gradient is None or not ctx.is_asked():
+    # Gradients are enabled here under `create_graph`, and the fused loss has no second derivative.
+    is_plain = ctx.is_asked() or torch.is_grad_enabled()
+    if gradient is None or plain_gradient is None or not is_plain:
         return gradient, None, None, None, None
     return None, plain_gradient(gradient), None, None, None
 
@@ -91,7 +93,8 @@ PyTorch's own node would read the result even when it gets no gradient.
 loss = _function("head_loss", _loss_forward, _loss_backward)
 """`loss(fused, logits, dtype, is_asked, plain_gradient)` is the fused loss in `dtype`.
 
-If the program has since asked for the gradient of the logits, its own goes through them after all.
+If the program has since asked for the gradient of the logits, or for a second derivative, the
+loss's gradient goes through the logits after all.
 """
 
 with_values = _function(

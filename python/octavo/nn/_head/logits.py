@@ -258,14 +258,15 @@ def _dtype(loss: Loss, logits: Tensor) -> torch.dtype:
 def _plain_gradient(given: Any, steps: tuple[_Step, ...], loss: Call, gradient: Tensor) -> Tensor:
     """Of the logits, computed afresh, since the program may have changed its own in place."""
     x, weight, bias = given
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+    creates_graph = torch.is_grad_enabled()
+    with torch.autocast(x.device.type, enabled=False):
         logits = functional.linear(x, weight.to(x.dtype), bias)
         for step in steps:
             logits = step(logits)
     with torch.enable_grad():
-        logits = logits.detach().requires_grad_()
-        plain = loss(logits)
-    return torch.autograd.grad(plain, logits, gradient.to(plain.dtype))[0]
+        plain = loss(logits.requires_grad_())
+    gradient = gradient.to(plain.dtype)
+    return torch.autograd.grad(plain, logits, gradient, create_graph=creates_graph)[0]
 
 
 class Logits(Tensor):
