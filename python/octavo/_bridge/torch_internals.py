@@ -341,6 +341,12 @@ def write_detector(x: Tensor) -> Callable[[], bool]:
     return lambda: witness._version != version
 
 
+def is_fsdp_hook(hook: object) -> bool:
+    """FSDP gathers and frees parameters in its hooks, and reads neither values nor gradients."""
+    home = getattr(getattr(hook, "func", hook), "__module__", None)
+    return str(home).startswith("torch.distributed.fsdp.")
+
+
 def gradient_hooks(tensor: Tensor) -> Collection[Any]:
     return (tensor._backward_hooks or {}).values()
 

@@ -33,25 +33,26 @@ class Kind(enum.IntEnum):
 RECORDED = frozenset((Kind.ARITHMETIC, Kind.CAST, Kind.RESHAPE, Kind.SELECTION))
 
 
-def _spellings(names: str) -> list[Any]:
-    homes = (torch, Tensor, functional)
+def spellings(names: str, *other_homes: object) -> list[Any]:
+    """The functions and methods of PyTorch that have these names."""
+    homes = (torch, Tensor, functional, *other_homes)
     return [getattr(home, name) for name in names.split() for home in homes if hasattr(home, name)]
 
 
 _KINDS = {
     function: kind
     for kind, functions in {
-        Kind.ARITHMETIC: _spellings(
+        Kind.ARITHMETIC: spellings(
             "add sub mul div neg pow square addcmul __add__ __radd__ __sub__ __rsub__ __mul__ "
             "__rmul__ __truediv__ __neg__ __pow__ silu gelu relu sigmoid tanh erf cat concat stack "
             "view_as_complex view_as_real"
         ),
-        Kind.CAST: [*_spellings("to type_as"), Tensor.float, Tensor.half, Tensor.bfloat16],
-        Kind.RESHAPE: _spellings("view reshape flatten unflatten unsqueeze squeeze contiguous"),
-        Kind.SELECTION: _spellings("__getitem__ narrow chunk split unbind transpose permute"),
+        Kind.CAST: [*spellings("to type_as"), Tensor.float, Tensor.half, Tensor.bfloat16],
+        Kind.RESHAPE: spellings("view reshape flatten unflatten unsqueeze squeeze contiguous"),
+        Kind.SELECTION: spellings("__getitem__ narrow chunk split unbind transpose permute"),
         Kind.LINEAR: [functional.linear],
         Kind.NORM: [functional.layer_norm, functional.rms_norm],
-        Kind.CONSTRUCTOR: _spellings("tensor as_tensor asarray new_tensor"),
+        Kind.CONSTRUCTOR: spellings("tensor as_tensor asarray new_tensor"),
         Kind.GRADIENT: [Tensor.register_hook, Tensor.retain_grad],
         Kind.BACKWARD: [torch.autograd.grad, Tensor.backward],
     }.items()

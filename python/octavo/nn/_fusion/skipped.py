@@ -29,12 +29,6 @@ def refuse_gradient(tensor: Tensor) -> None:
         )
 
 
-def _reads_gradient(hook: Any) -> bool:
-    """FSDP hooks all outputs of a module, only to learn that the backward pass has reached it."""
-    home = getattr(getattr(hook, "func", hook), "__module__", None)
-    return not str(home).startswith("torch.distributed.")
-
-
 def _before_backward(inputs: Iterable[object]) -> None:
     wanted = set(map(id, inputs))
     # Another thread may add to it meanwhile, and `keyrefs` lists it in one step.
@@ -44,7 +38,7 @@ def _before_backward(inputs: Iterable[object]) -> None:
         if id(tensor) in wanted:
             refuse_gradient(tensor)
         hooks = torch_internals.gradient_hooks(tensor)
-        if tensor.retains_grad or any(map(_reads_gradient, hooks)):
+        if tensor.retains_grad or not all(map(torch_internals.is_fsdp_hook, hooks)):
             try:
                 refuse_gradient(tensor)
             finally:

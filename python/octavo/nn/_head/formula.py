@@ -15,6 +15,7 @@ from torch.nn import functional
 from octavo._bridge import torch_internals
 from octavo._bridge.checks import FLOAT_DTYPES, is_wrapper
 from octavo._layers.cross_entropy import REDUCTIONS, linear_cross_entropy
+from octavo.nn._fusion.operations import spellings
 
 MAX_LOSSES = 2
 """Of one call of a head. Each may hold a gradient of the weight until the backward pass."""
@@ -25,8 +26,8 @@ _NO_CLASS = -(2**62)
 
 
 def _spellings(names: str) -> list[Any]:
-    homes = (torch, Tensor, functional, operator)
-    return [getattr(home, name) for name in names.split() for home in homes if hasattr(home, name)]
+    """Dynamo's graphs also hold Python's own operators."""
+    return spellings(names, operator)
 
 
 _SUMS = _spellings("add __add__ __radd__")

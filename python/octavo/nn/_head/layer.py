@@ -38,7 +38,7 @@ def observing(notify: Callable[[torch.nn.Module], None]) -> Iterator[None]:
 def is_watched(layer: torch.nn.Module) -> bool:
     """A hook or a wrapper might change the weight, or take it away, as soon as the head returns."""
     hooks = torch_internals.hooks_of(layer)
-    return "forward" in layer.__dict__ or any(not logits.is_fsdp_hook(hook) for hook in hooks)
+    return "forward" in layer.__dict__ or not all(map(torch_internals.is_fsdp_hook, hooks))
 
 
 def _can_fuse(x: Any, weight: Tensor, bias: Tensor | None, min_rows: int) -> bool:

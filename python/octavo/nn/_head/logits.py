@@ -68,13 +68,6 @@ _FOR_ORDINARY_TENSORS = frozenset(
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
-def is_fsdp_hook(hook: object) -> bool:
-    """FSDP gathers and frees parameters in its hooks, and reads neither values nor gradients."""
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(
-        "torch.distributed.fsdp."
-    )
-
-
 class _Step(NamedTuple):
     """An operator of ATen, and a meta tensor with the layout of its result."""
 
@@ -375,7 +368,9 @@ def _call(function: Any, types: Any, arguments: Any, options: dict[str, Any]) ->
     if function in _BACKWARD_PASSES:
         return _backward_pass(function, arguments, options)
     with torch_internals.without_subclass_functions():
-        is_for_fsdp = function is Tensor.register_hook and is_fsdp_hook(arguments[-1])
+        is_for_fsdp = function is Tensor.register_hook and torch_internals.is_fsdp_hook(
+            arguments[-1]
+        )
         if function in METADATA or is_for_fsdp or torch_internals.is_autograd_metadata(function):
             return function(*arguments, **options)
         is_known = function in RULES or function in LOSSES or function is Tensor.clone
