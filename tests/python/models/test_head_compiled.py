@@ -145,6 +145,23 @@ def test_a_graph_break_before_the_loss_keeps_the_saving(device):
     assert_near_gradients(gradients_of(model), gradients_of(plain))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_a_compiled_backward_call_saves_the_weight_uncompiled():
+    """A compiler may add a row up in another order, and the weight would seem to have changed."""
+    calls = []
+
+    def backend(module, _):
+        calls.extend(node.target for node in module.graph.nodes)
+        return module
+
+    model, plain = pair()
+    loss, logits = model(*batch())
+    torch.compile(lambda: loss.backward(), backend=backend)()
+    assert "sum" not in calls
+    model.output.weight.data.zero_()
+    assert_same_bits(logits, plain(batch()[0]))
+
+
 def test_a_compiled_reader_gets_values_and_gives_gradients(device):
     def read(logits):
         return logits.softmax(-1).square().sum()

@@ -402,6 +402,8 @@ def _prepare() -> None:
     # After a graph break, Dynamo would trace the handlers as if they were the program's code.
     for name in ("__torch_function__", "__torch_dispatch__"):
         setattr(Logits, name, classmethod(torch.compiler.disable(vars(Logits)[name].__func__)))
+    # So it would in a backward pass that a compiled function starts, and sum the rows otherwise.
+    Family.save_weight = torch.compiler.disable(Family.save_weight)  # type: ignore[method-assign]
 
 
 def is_worth_a_copy(x: Tensor) -> bool:
