@@ -78,7 +78,9 @@ FUSED = {
 PLAIN = {
     "class weights": lambda z, y: flat_loss(z, y, weight=ramp(z).abs().to(z.dtype)),
     "probabilities": lambda z, y: F.cross_entropy(z[0], ramp(z).softmax(0).expand(LENGTH, V)),
-    "over the tokens": lambda z, y: F.cross_entropy(z, y[:, :1].clamp(0, 9).expand(BATCH, V)),
+    "over the tokens": lambda z, y: F.cross_entropy(
+        z, y[:, :1].clamp(0, 9).expand(BATCH, V), reduction="none"
+    ),
     "another width": lambda z, y: F.cross_entropy(z.view(-1, 2 * V), y.flatten()[::2]),
     "some classes": lambda z, y: flat_loss(z[..., :200], y.clamp(max=199)),
     "flipped classes": lambda z, y: flat_loss(z[..., torch.arange(V - 1, -1, -1)], y),
