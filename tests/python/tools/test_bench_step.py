@@ -103,6 +103,22 @@ def test_checkpointed_layers_share_one_compiled_graph(monkeypatch):
     assert ("checkpoint" in layer.code, "cross_entropy" in loss.code) == (True, True)
 
 
+@each("adapt", [step.to_bf16, octavo.freeze])
+@each("stays_damped", [False, True])
+def test_the_weights_are_damped_only_for_the_check(monkeypatch, adapt, stays_damped):
+    pytest.importorskip("peft")
+    workload = Workload(TINY | {"num_hidden_layers": 2}, (1, 8), 4, stays_damped=stays_damped)
+    build, models = training.build, []
+    monkeypatch.setattr(training, "build", lambda *each: models.append(build(*each)) or models[-1])
+    trial = training.trial(training.Task(workload, CPU, adapt, 12))
+    trial.check(trial.calls[0]())
+    timed, fresh = models[-1].state_dict(), build(workload, CPU, adapt).state_dict()
+    names = [name for name in fresh if "lora_" not in name]
+    assert all(torch.equal(timed[name].float(), fresh[name].float()) for name in names) != (
+        stays_damped
+    )
+
+
 def without_gradient(model):
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, y: y.detach() + 0 * y)
     return model

@@ -15,9 +15,9 @@ import octavo
 from octavo._models import transformers_internals as internals
 from octavo._models.advise import advice_for
 from octavo._models.checkpoint.skeleton import config_class
-from octavo._models.convert import anatomy
 from octavo._models.convert.scope_costs import outermost_scopes
 from octavo._tools.bench.compiling import ModelCompiler, without_eager_fallbacks
+from octavo._tools.bench.damping import Damping
 from octavo._tools.bench.step_check import StepCheck
 from octavo._tools.bench.suite import Decibels, Predicted, Trial
 from octavo._tools.bench.timers import Outputs
@@ -30,8 +30,6 @@ _BATCHES = 64
 # A trained adapter's second matrix isn't zero, and zeros would leave its first without a gradient.
 _ADAPTER_DEVIATION = 0.01
 _SHALLOW_VOCABULARY = 256
-_ATTENTION_GAIN = 1 / 32
-_LATER_LAYERS_GAIN = 1 / 2
 
 
 @dataclass(frozen=True)
@@ -56,20 +54,6 @@ def _config(workload: Workload) -> Any:
     return config
 
 
-@torch.no_grad()
-def _damp(model: Any) -> None:
-    """Makes a random model pass its tokens on as a trained one does. Its data stays as random.
-
-    At full size, random attention makes all tokens alike, so that a router sends them to the same
-    few experts. And random layers amplify any rounding, until no gradient can be checked.
-    """
-    for attention in anatomy.attentions(list(model.modules())):
-        anatomy.output_projection(attention).get_parameter("weight").mul_(_ATTENTION_GAIN)
-    for layer in itertools.islice(_decoder_layers(model), 1, None):
-        for matrix in (each for each in layer.parameters() if each.ndim > 1):
-            matrix.mul_(_LATER_LAYERS_GAIN)
-
-
 def build(workload: Workload, device: torch.device, adapt: Callable[[Any], Any]) -> Any:
     """The weights are drawn on the device, and are the same at each call."""
     torch.manual_seed(0)
@@ -77,7 +61,6 @@ def build(workload: Workload, device: torch.device, adapt: Callable[[Any], Any])
         model = import_module("transformers").AutoModelForCausalLM.from_config(
             _config(workload), dtype=torch.bfloat16, trust_remote_code=False
         )
-    _damp(model)
     model = adapt(model)
     if workload.is_checkpointed:
         internals.enable_checkpointing(model)
@@ -123,15 +106,17 @@ def _optimizer(name: str, model: Module) -> torch.optim.Optimizer:
     return octavo.optim.AdamW(trained, LEARNING_RATE, step_in_backward=name == "octavo-in-backward")
 
 
-def _expect(task: Task) -> tuple[Tensor, StepCheck]:
-    """The batches, and a check by the plain model, which is gone when this returns."""
+def _expect(task: Task) -> tuple[Tensor, Damping, StepCheck]:
+    """The batches, and a check by the damped plain model, which is gone when this returns."""
     plain = build(task.workload, task.device, lambda model: model)
+    damping = Damping(plain, _decoder_layers(plain))
+    damping.apply(plain)
     # The reference has to fit wherever the leanest contender does.
     if _language_model(plain).supports_gradient_checkpointing:
         internals.enable_checkpointing(_language_model(plain))
     batches = _batches(plain, task)
     losses = (_loss(task, plain, sequence) for sequence in batches[0].split(1))
-    return batches, StepCheck(plain, losses, task.floor_db)
+    return batches, damping, StepCheck(plain, losses, task.floor_db)
 
 
 def _compile_layers(model: Any, compiler: ModelCompiler) -> ModelCompiler:
@@ -141,10 +126,12 @@ def _compile_layers(model: Any, compiler: ModelCompiler) -> ModelCompiler:
 
 
 def trial(task: Task) -> Trial:
-    batches, check = _expect(task)
+    """Only the first step is damped, since damping changes the routing and the power drawn."""
+    batches, damping, check = _expect(task)
     _release_memory(task.device)
     model = build(task.workload, task.device, task.adapt)
     _release_memory(task.device)
+    damping.apply(model)
     check.watch(model)
     optimizer, ids = _optimizer(task.optimizer, model), itertools.cycle(batches)
 
@@ -155,15 +142,21 @@ def trial(task: Task) -> Trial:
         optimizer.zero_grad()
         return (loss.detach(),)
 
+    def check_and_undamp(outputs: Outputs) -> Decibels:
+        decibels = check(outputs)
+        if not task.workload.stays_damped:
+            damping.undo(model)
+        return decibels
+
     if not task.is_compiled:
-        return Trial([step], check)
+        return Trial([step], check_and_undamp)
     compiler, inner = _compile_layers(model, ModelCompiler()), _language_model(model)
     inner.loss_function = torch.compile(inner.loss_function, **ModelCompiler().arguments)
 
     def check_compiled(outputs: Outputs) -> Decibels:
         if not compiler.graphs:
             raise RuntimeError("torch.compile left the layers in eager mode")
-        return check(outputs)
+        return check_and_undamp(outputs)
 
     return Trial([without_eager_fallbacks()(step)], check_compiled)
 

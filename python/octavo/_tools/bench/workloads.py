@@ -19,6 +19,8 @@ class Workload:
     is_checkpointed: bool = False
     optimizer: str = "torch"
     """Octavo's, unless others are asked for. Peers always take PyTorch's."""
+    stays_damped: bool = False
+    """Whether it is timed as it was checked, which spreads its tokens evenly over the experts."""
 
     @property
     def tokens(self) -> int:
@@ -51,6 +53,8 @@ _EXPERTS: dict[str, Any] = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+# The first six layers of Qwen3-30B-A3B.
+_MIXTURE = _fields("qwen3_moe", (2048, 6144), 6, (32, 4, 128), 151936, **_EXPERTS)
 
 PUBLISHED = {
     "llama-3-8b": Workload(_LLAMA_8B, (1, 8192)),
@@ -67,10 +71,8 @@ PUBLISHED = {
         _fields("gemma3_text", (1152, 6912), 26, (4, 1, 256), 262144, sliding_window=512), (4, 2048)
     ),
     "qwen3-0.6b": Workload(_fields("qwen3", (1024, 3072), 28, (16, 8, 128), 151936), (4, 2048)),
-    # The first six layers of Qwen3-30B-A3B.
-    "mixture": Workload(
-        _fields("qwen3_moe", (2048, 6144), 6, (32, 4, 128), 151936, **_EXPERTS), (4, 2048)
-    ),
+    "mixture": Workload(_MIXTURE, (4, 2048)),
+    "balanced-mixture": Workload(_MIXTURE, (4, 2048), stays_damped=True),
     "llama-3-8b-lora": Workload(_LLAMA_8B, (2, 2048), lora_rank=16),
     "qwen3-4b-lora": Workload(_QWEN_4B, (2, 2048), lora_rank=16),
     "qwen2.5-14b": Workload(
