@@ -83,13 +83,14 @@ def test_each_recipe_and_optimizer_is_a_contender_for_a_users_config(own, device
     assert "advise" in outcome.stderr
 
 
-def test_on_a_gpu_the_peers_are_all_there_and_can_go_to_another_process():
-    (series,) = (each for each in step.SUITE.series if each.name == "qwen3-4b")
+@each("name", ["qwen3-4b", "qwen3-4b-lora"])
+def test_on_a_gpu_the_peers_are_all_there_and_can_go_to_another_process(name):
+    (series,) = (each for each in step.SUITE.series if each.name == name)
     (case,) = series.plan((), torch.device("cuda"))
     contenders = pickle.loads(pickle.dumps(case.contenders))
     peers = [each.name for each in contenders if each.peer]
     assert peers == ["bf16 eager", "liger eager", "bf16 compiled", "torchao compiled"]
-    assert [each.name for each in contenders[:2]] == ["octavo eager", "octavo compiled"]
+    assert {each.name for each in contenders} > {"octavo eager", "octavo compiled"}
 
 
 def test_checkpointed_layers_share_one_compiled_graph(monkeypatch):

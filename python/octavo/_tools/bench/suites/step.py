@@ -85,10 +85,8 @@ def _peers(workload: Workload, device: torch.device) -> Iterator[Contender]:
         return
     yield _contender("liger", replace(bf16, adapt=to_liger))
     yield _contender("bf16", replace(bf16, is_compiled=True))
-    # torchao has no recipe for weights that aren't trained.
-    if workload.lora_rank is None:
-        torchao = Task(workload, device, to_torchao_in_layers, _FP8_FLOOR_DB, is_compiled=True)
-        yield _contender("torchao", torchao)
+    torchao = Task(workload, device, to_torchao_in_layers, _FP8_FLOOR_DB, is_compiled=True)
+    yield _contender("torchao", torchao)
 
 
 def _contenders(choices: Choices, workload: Workload, device: torch.device) -> list[Contender]:
