@@ -168,6 +168,41 @@ def test_the_file_has_what_was_measured_before_the_run_was_stopped(own, monkeypa
     assert list(case["timings"]) == ["octavo eager"]
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(dict(PUBLISHED["llama-3-8b"].fields)).encode(), "8,030,261,248 parameters"),
+        (json.dumps(TINY | {"hidden_act": "none"}).encode("utf-16"), "'none' is unknown"),
+        (json.dumps({"model_type": "vit", "num_hidden_layers": 1}).encode(), "no causal language"),
+        (b'{"model_type": "\xff"}', "not valid JSON"),
+    ],
+    ids=["huge", "wrong", "vision", "latin-1"],
+)
+def test_a_config_that_cannot_run_gets_one_line(own, tmp_path, content, message):
+    (tmp_path / "config.json").write_bytes(content)
+    outcome = own("--device", "cpu")
+    (line,) = outcome.stderr.splitlines()
+    assert (outcome.exit_code, message in line) == (1, True)
+
+
+def test_of_several_towers_the_language_model_is_timed(own, tmp_path):
+    text = dict(shrunk(PUBLISHED["gemma-3-1b"]).fields)
+    vision = {"num_hidden_layers": 1, "hidden_size": 48, "intermediate_size": 48}
+    fields = {"model_type": "gemma3", "text_config": text, "vision_config": vision}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    (case,) = suite_of(own("--device", "cpu").stdout)["cases"]
+    assert list(case["timings"]) == ["octavo eager", "bf16 eager"], case["left_out"]
+
+
+def test_a_reason_stays_text(own, monkeypatch):
+    def refuse(_):
+        raise ValueError("[red]\x1b[2J\ud800")
+
+    monkeypatch.setattr(step, "to_bf16", refuse)
+    outcome = own("--only", "bf16", "--device", "cpu")
+    assert r"- bf16 eager: refused: [red]\x1b[2J\ud800" in outcome.stderr
+
+
 def test_a_peer_that_is_not_installed_is_listed_so(uninstall):
     uninstall("liger_kernel")
     task = training.Task(Workload(TINY, (1, 8)), CPU, step.to_liger, 8)

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from octavo._bridge.printable import printable
 from octavo._tools.bench.ceiling import CAST, ceiling_rate
 from octavo._tools.bench.results import (
     FASTEST,
@@ -200,7 +201,7 @@ def _left_out(title: str, results: Sequence[Result]) -> Group:
     lines = [f"{title}: {who} that were not timed"]
     for (name, reason), cases in labels.items():
         where = "" if len(cases) == len(_entered(results, name)) else f" at {' and '.join(cases)}"
-        lines.append(f"- {name}{where}: {reason}")
+        lines.append(printable(f"- {name}{where}: {reason}", "utf-8"))
     return Group(*lines)
 
 

@@ -14,7 +14,8 @@ from torch.nn import Module
 import octavo
 from octavo._models import transformers_internals as internals
 from octavo._models.advise import advice_for
-from octavo._models.checkpoint.skeleton import config_class
+from octavo._models.checkpoint.errors import CheckpointError
+from octavo._models.checkpoint.skeleton import build_model, config_class, with_known_type
 from octavo._models.convert.scope_costs import outermost_scopes
 from octavo._tools.bench.compiling import ModelCompiler, without_eager_fallbacks
 from octavo._tools.bench.damping import Damping
@@ -42,6 +43,19 @@ class Task:
     recipe: str = "rowwise"
     optimizer: str = "torch"
     is_compiled: bool = False
+
+
+def language_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of a config's language model, since a batch of text leaves any other tower idle."""
+    config: Any = build_model(fields).config
+    text = config.get_text_config()
+    if type(text) not in import_module("transformers").MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CheckpointError(f"{text.model_type} is no causal language model, but must be one")
+    return with_known_type(fields) if text is config else text.to_dict()
+
+
+def count_parameters(workload: Workload) -> int:
+    return sum(map(torch.numel, build_model(dict(workload.fields)).parameters()))
 
 
 def _config(workload: Workload) -> Any:

@@ -17,8 +17,8 @@ from octavo._layers.recipe import RECIPES
 from octavo._models.advise.whole_step import OPTIMIZERS
 from octavo._models.checkpoint.config import read_config
 from octavo._models.checkpoint.errors import CheckpointError
-from octavo._models.checkpoint.skeleton import quietly, with_known_type
-from octavo._tools.bench import apart
+from octavo._models.checkpoint.skeleton import quietly
+from octavo._tools.bench import apart, training
 from octavo._tools.bench.ceiling import ceiling_rate, measure_ceiling
 from octavo._tools.bench.compiling import run_in_workers
 from octavo._tools.bench.document import Json, suite_json
@@ -63,7 +63,7 @@ def _version(package: str) -> str | None:
 def _read_config(source: str) -> Mapping[str, object]:
     try:
         with quietly():
-            return with_known_type(read_config(source))
+            return training.language_fields(read_config(source))
     except (CheckpointError, ImportError) as error:
         fail("bench", f"--config {source}: {error}")
 
@@ -140,6 +140,8 @@ def _plan(suite: Suite, shapes: Sequence[Shape], device: torch.device) -> Plan:
         ]
     except ShapeError as error:
         fail("bench", f"--shape doesn't suit {suite.name}: {error}")
+    except step.TooLargeError as error:
+        fail("bench", str(error))
 
 
 def _contenders(plan: Plan) -> list[Contender]:

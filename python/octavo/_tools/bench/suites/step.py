@@ -35,10 +35,16 @@ from octavo._tools.bench.workloads import PUBLISHED, Workload, shrunk
 OWN_SERIES = "config"
 OWN_SHAPE = (4, 2048)
 _CPU_SHAPE = (2, 32)
+# A GPU that is too small raises an error, but a host would swap or kill the process.
+_MAX_CPU_PARAMETERS = 2**28
 # The worst gradient of a deep model or a mixture has about 14 dB in bf16, and 8 in FP8.
 _BF16_FLOOR_DB = 8
 _FP8_FLOOR_DB = 3
 _OPTIMIZER_WORDS = {"torch": None, "octavo": "adamw", "octavo-in-backward": "in-backward"}
+
+
+class TooLargeError(Exception):
+    """A user's model is more than a CPU should emulate."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,13 @@ def _cases(
         raise ShapeError("the length is 1, but a sequence needs 2 tokens to have a loss")
     if device.type != "cuda" and choices.fields is None:
         workload = shrunk(workload)
+    elif device.type != "cuda" and (
+        (count := training.count_parameters(workload)) > _MAX_CPU_PARAMETERS
+    ):
+        raise TooLargeError(
+            f"--config has {count:,} parameters, but a CPU takes at most {_MAX_CPU_PARAMETERS:,}; "
+            "use a GPU, or octavo advise"
+        )
     workload = replace(workload, shape=shape)
     yield Case(shape, workload.tokens, _contenders(choices, workload, device))
 
