@@ -203,6 +203,18 @@ def test_a_reason_stays_text(own, monkeypatch):
     assert r"- bf16 eager: refused: [red]\x1b[2J\ud800" in outcome.stderr
 
 
+def test_the_file_replaces_no_link_pipe_or_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe")
+    (tmp_path / "link").symlink_to("out.json")
+    write = partial(run, "step", "--series", "head", "--device", "cpu", "--out")
+    for name in ("pipe", "."):
+        assert "must be a regular file" in write(name).stderr
+    assert write("link").exit_code == 0
+    assert suite_of((tmp_path / "out.json").read_text())["cases"]
+    assert {each.name for each in tmp_path.iterdir()} == {"link", "out.json", "pipe"}
+
+
 def test_a_peer_that_is_not_installed_is_listed_so(uninstall):
     uninstall("liger_kernel")
     task = training.Task(Workload(TINY, (1, 8)), CPU, step.to_liger, 8)

@@ -1,5 +1,6 @@
 """`octavo bench`."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -218,10 +219,14 @@ class _Run:
         """A run that is killed leaves the last whole document."""
         if self._file is None:
             return
-        draft = self._file.with_name(f"{self._file.name}.part")
         try:
+            # Renaming would put a file in the place of a link, a pipe or a device.
+            file = Path(os.path.realpath(self._file))
+            if file.exists() and not file.is_file():
+                fail("bench", f"--out is '{self._file}', but must be a regular file")
+            draft = file.with_name(f"{file.name}.part")
             draft.write_text(json_text(self.document()), encoding="utf-8")
-            draft.replace(self._file)
+            draft.replace(file)
         except OSError as error:
             fail("bench", f"--out is '{self._file}', which can't be written ({error.strerror})")
 
