@@ -61,6 +61,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _start(self, step_in_backward: bool) -> None:
         self._origins: dict[Tensor, _layout.Origin] = {}
+        self._numbers: dict[Tensor, int] = {}
         self._backward_steps = None
         if step_in_backward:
             _in_backward.check_one_process()
@@ -80,8 +81,7 @@ class AdamW(torch.optim.Optimizer):
         super().__setstate__(state)
         if step_in_backward is not None:
             self._start(step_in_backward)
-            for index in range(len(self.param_groups)):
-                self._watch(index)
+            self._watch(parameter for parameter, _, _ in self._entries())
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -95,13 +95,12 @@ class AdamW(torch.optim.Optimizer):
                 "model.parameters() lists a tied weight once"
             )
         _in_backward.release(parameters)
-        self._watch(len(self.param_groups) - 1)
+        self._watch(parameters)
 
-    def _watch(self, group_index: int) -> None:
+    def _watch(self, parameters: Iterable[Tensor]) -> None:
         if self._backward_steps is not None:
-            first = sum(len(group["params"]) for group in self.param_groups[:group_index])
-            for number, parameter in enumerate(self.param_groups[group_index]["params"], first):
-                self._backward_steps.watch(parameter, group_index, number)
+            for parameter in parameters:
+                self._backward_steps.watch(parameter)
 
     def _entries(self) -> Iterator[Entry]:
         number = 0
@@ -130,9 +129,24 @@ class AdamW(torch.optim.Optimizer):
             self._backward_steps.finish_step(numbers, is_scaled=scaling[1] is not None)
         self._update(entries, scaling)
 
-    def _update_one(self, parameter: Tensor, group_index: int, number: int) -> None:
-        """By its index, because `load_state_dict` replaces a group."""
-        self._update([(parameter, self.param_groups[group_index], number)], (None, None))
+    def _entry_at(self, number: int) -> Entry | None:
+        index = number
+        for group in self.param_groups:
+            if index < len(group["params"]):
+                return group["params"][index], group, number
+            index -= len(group["params"])
+        return None
+
+    def _update_one(self, parameter: Tensor) -> int | None:
+        """Returns its number, or None if a program has taken it out of `param_groups`."""
+        entry = self._entry_at(self._numbers.get(parameter, 0))
+        if entry is None or entry[0] is not parameter:
+            self._numbers = {each: number for each, _, number in self._entries()}
+            entry = self._entry_at(self._numbers[parameter]) if parameter in self._numbers else None
+        if entry is None:
+            return None
+        self._update([entry], (None, None))
+        return entry[2]
 
     @torch.no_grad()
     def _update(self, entries: Iterable[Entry], scaling: tuple[Any, Any]) -> None:

@@ -41,20 +41,23 @@ def release(parameters: Iterable[Tensor]) -> None:
 
 
 class BackwardSteps:
-    """Calls `update(parameter, group_index, number)`, a method, for as long as its object lives."""
+    """Calls the method `update` for as long as its object lives.
 
-    def __init__(self, update: Callable[[Tensor, int, int], None]) -> None:
+    That returns the parameter's number, or None if it has left the parameter alone.
+    """
+
+    def __init__(self, update: Callable[[Tensor], int | None]) -> None:
         self._update = weakref.WeakMethod(update)
         self._updates: Counter[int] = Counter()
 
-    def watch(self, parameter: Tensor, group_index: int, number: int) -> None:
+    def watch(self, parameter: Tensor) -> None:
         def hook(parameter: Tensor) -> None:
             update = self._update()
             if update is not None and parameter.grad is not None:
                 check_one_process()
-                update(parameter, group_index, number)
-                parameter.grad = None
-                self._updates[number] += 1
+                if (number := update(parameter)) is not None:
+                    parameter.grad = None
+                    self._updates[number] += 1
 
         # A frozen weight may be unfrozen later, but only one that needs a gradient takes a hook.
         if parameter.dtype in FLOAT_DTYPES and not parameter.is_inference():

@@ -53,6 +53,30 @@ def test_it_gives_the_bits_of_a_plain_step(device, recomputes):
     assert_same_run(optimizer, train(plain, in_two_groups(plain)))
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda groups: groups.reverse(),
+        lambda groups: groups.pop(0),
+        lambda groups: groups[1]["params"].append(groups[0]["params"].pop(0)),
+    ],
+    ids=["reversed", "dropped", "moved"],
+)
+def test_it_follows_groups_that_a_program_edits(edit):
+    def run(step_in_backward):
+        model = model_on()
+        optimizer = in_two_groups(model, step_in_backward=step_in_backward)
+        for step in range(2):
+            if step == 1:
+                edit(optimizer.param_groups)
+            backward(model)
+            optimizer.step()
+            model.zero_grad()
+        return list(model.parameters())
+
+    assert all(map(torch.equal, run(True), run(False)))
+
+
 def test_a_gradient_is_freed_before_the_next_is_computed():
     model, held = model_on(), []
     optimizer = AdamW(model.parameters(), step_in_backward=True)
