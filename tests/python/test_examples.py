@@ -13,6 +13,7 @@ from samples import each
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("[a-z]*"))
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def write_model(folder, family):
@@ -64,6 +65,21 @@ def test_lora_on_fp8(run):
     before, after = run("lora_on_fp8.py", "fp8", "--steps", "5", "--out", "lora")
     assert after < before
     assert Path("lora/adapter_model.safetensors").is_file()
+
+
+def test_backward_accuracy(run):
+    write_model(SMOL_LM, "llama")
+    dx, dw, bf16, backward, backward_loss, ln2, rowwise, *_ = run("backward_accuracy.py")
+    assert min(dx, dw) > 25
+    assert backward <= 1.2 * bf16 < rowwise
+    assert backward_loss == pytest.approx(ln2, abs=0.02)
+
+
+def test_lora_accuracy(run):
+    pytest.importorskip("peft")
+    write_model(SMOL_LM, "llama")
+    bf16, *ours = run("lora_accuracy.py", "--steps", "2")
+    assert ours == pytest.approx([bf16] * 2, rel=0.01)
 
 
 def test_optimizer_accuracy(run):

@@ -137,7 +137,7 @@ def test_a_path_is_printed_as_text(train):
         (["--layers", "1000000000"], "the model needs about"),
         (["--batch", "1000000000"], "the model needs about"),
         (["--width", "65536", "--experts", "1000"], "free; lower --width, --layers, --experts"),
-        (["--recipe", "best"], "--recipe is 'best', but must be 'rowwise', 'tensorwise' or "),
+        (["--recipe", "best"], "--recipe is 'best', but must be 'rowwise', 'tensorwise', "),
         (["--mlp", "gelu"], "--mlp is 'gelu', but must be 'swiglu', 'relu2' or 'sparse'"),
         (["--mlp", "sparse", "--experts", "2"], "experts are SwiGLU"),
         (["--mlp", "relu2", "--dense-steps", "0"], "--dense-steps needs --mlp sparse"),

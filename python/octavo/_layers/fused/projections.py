@@ -214,12 +214,12 @@ def project(
     bare, adapters = separate(weights, MAX_LAYERS)
     codes, scales, amax_limit = layer_input.flat_weights(bare)
     passes = passes_input and can_pass(x)
-    given = _Inputs(
+    flat: Flat = (
         *(x, norm_weight, norm_bias, addend, _padded(codes), _padded(biases)),
         *(*adapters[:3], _padded(scales), adapters.options),
         *(epsilon, weight_offset, is_centered, multiplier, amax_limit, recipe, dtype),
         *layer_input.plan_saving(x, norm, bare, input_is_kept),
         passes,
     )
-    out: tuple[Tensor, ...] = _PROJECTIONS(given)
+    out: tuple[Tensor, ...] = _PROJECTIONS(_Inputs(*flat))
     return (*out[:count], out[-1] if passes else x) if passes_input else out[:count]

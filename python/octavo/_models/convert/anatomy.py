@@ -31,10 +31,11 @@ def _names_in_code(module: Module) -> set[str]:
 
 def adapters(model: Module) -> dict[Module, Any]:
     """peft's LoRA layers with an active adapter, by their linear base layers."""
+    kind = lora.loaded_class() or ()
     return {
         base: wrapper
         for wrapper in model.modules()
-        if "lora_A" in wrapper._modules
+        if isinstance(wrapper, kind)
         and classes.plain_base(base := classes.child_named(wrapper, "base_layer") or wrapper)
         and lora.active_names(wrapper)
     }

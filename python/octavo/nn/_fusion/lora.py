@@ -23,6 +23,11 @@ _FORWARDS: list[Callable[..., Any]] = []
 _KNOWN_FORWARDS: list[Callable[..., Any]] = []
 
 
+def loaded_class() -> Any:
+    """peft's LoRA layer, or None if the program hasn't imported it."""
+    return getattr(sys.modules.get(_HOME), "Linear", None)
+
+
 def _has_known_forward(kind: Any) -> bool:
     """Another library may have patched it first, and early releases don't list their variants."""
     is_own = getattr(kind.forward, "__globals__", None) is vars(sys.modules[kind.__module__])
@@ -32,7 +37,7 @@ def _has_known_forward(kind: Any) -> bool:
 @torch_internals.run_while_tracing
 def intercept(fused_call: Callable[[Any, Any], Tensor | None]) -> None:
     """`fused_call` takes a LoRA layer and its input, and gives the output or else None."""
-    if _FORWARDS or (kind := getattr(sys.modules.get(_HOME), "Linear", None)) is None:
+    if _FORWARDS or (kind := loaded_class()) is None:
         return
     plain = kind.forward
     if _has_known_forward(kind):
