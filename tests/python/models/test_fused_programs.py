@@ -335,6 +335,17 @@ def test_a_caller_may_add_in_place_where_autograd_would_not_notice(call):
 
 
 @each("call", [under_hooks, lambda model, x: model(x)])
+def test_a_write_that_begins_in_a_later_step_is_an_error(call):
+    model = octavo.convert(Program(normalized), force=True)
+    x = torch.randn(3, WIDTH, requires_grad=True)
+    call(model, x).sum().backward()
+    y = x.clone()
+    y += call(model, y)
+    with pytest.raises(RuntimeError, match=r"in ?place"):
+        y.sum().backward()
+
+
+@each("call", [under_hooks, lambda model, x: model(x)])
 def test_an_input_that_nobody_changes_is_saved_as_it_is(call):
     model = octavo.convert(Program(normalized), force=True)
     x = torch.randn(3, WIDTH, requires_grad=True)

@@ -29,6 +29,20 @@ def _verdict_on(x: Tensor, scope: torch.nn.Module) -> Callable[[object], None]:
     return note
 
 
+def _refusal_of_write(x: Tensor, scope: torch.nn.Module) -> Callable[[object], None]:
+    """Autograd doesn't notice a write to what hooks on saved tensors have packed."""
+    is_written, name = torch_internals.write_detector(x), type(scope).__name__
+
+    def check(_: object) -> None:
+        if is_written():
+            raise RuntimeError(
+                f"octavo: a fused block in {name} saved its input, which was then changed in "
+                "place, unlike in earlier steps; change a copy, or convert(model, fuse=False)"
+            )
+
+    return check
+
+
 class NormInputs:
     def __init__(self, scope: torch.nn.Module, has_saving_hooks: bool) -> None:
         self._scope, self._has_saving_hooks = scope, has_saving_hooks
@@ -70,12 +84,14 @@ class NormInputs:
 
     def close(self) -> None:
         """No mode sees a later write, so copies are saved until a backward pass has told."""
-        if COPIES_INPUTS not in vars(self._scope):
+        verdict = vars(self._scope).get(COPIES_INPUTS)
+        if verdict is None or (self._has_saving_hooks and not verdict):
+            hook_for = _verdict_on if verdict is None else _refusal_of_write
             for x, _, nodes in self._saved.values():
                 # A backward pass inside the scope may have freed what a node saved.
                 with torch_internals.without_modes(), contextlib.suppress(RuntimeError):
                     if type(x) is Tensor:
-                        nodes[0].register_prehook(_verdict_on(x, self._scope))
+                        nodes[0].register_prehook(hook_for(x, self._scope))
                         if not self._has_saving_hooks:
                             torch_internals.save_copy_instead(nodes, x)
         self._saved.clear()
