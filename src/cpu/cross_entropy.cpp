@@ -45,7 +45,7 @@ void find_token_loss(const TokenLossJob& job, std::int64_t row, const Kernels& k
 void find_token_losses(const TokenLossJob& job, const Machine& machine) {
   const Shape shape = job.logits.values.shape;
   for_each_region({shape, 1, shape.columns}, machine.threads, [&](const Region& row) {
-    if (job.ignores(row.row)) return job.write(row.row, {}, 0);
+    if (job.ignores(row.row)) return job.write(row.row, TokenSoftmax::ignored(), 0);
     job.logits.transform.visit(
         [&]<bool Caps>() { find_token_loss<Caps>(job, row.row, machine.kernels); });
   });

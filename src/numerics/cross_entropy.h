@@ -48,11 +48,13 @@ struct Smoothing {
 struct alignas(16) TokenSoftmax {
   static constexpr int kIgnored = -1;
 
-  float largest = 0;
-  float log_sum = 0;  ///< of exp(logit - largest)
-  float weight = 0;   ///< the gradient of the token's loss
-  int target = kIgnored;
+  // No default values, since shared memory takes none.
+  float largest;
+  float log_sum;  ///< of exp(logit - largest)
+  float weight;   ///< the gradient of the token's loss
+  int target;
 
+  static constexpr TokenSoftmax ignored() { return {0, 0, 0, kIgnored}; }
   constexpr bool is_ignored() const { return target == kIgnored; }
 
   /// `mean_logit` is read only with smoothing, so that a masked logit otherwise does no harm.

@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kTileThreads, Caps ? 2 : 3)
   if (threadIdx.x < kTileLength) {
     // Rows below the chunk count as ignored, and so come out as zeros.
     const std::int64_t row = tile.read.row + threadIdx.x;
-    softmaxes[threadIdx.x] = row < shape.rows ? parameters.logits.softmaxes[row] : TokenSoftmax{};
+    softmaxes[threadIdx.x] =
+        row < shape.rows ? parameters.logits.softmaxes[row] : TokenSoftmax::ignored();
   }
   const float fold = parameters.forms.fetch_fold(tile);
   __syncthreads();

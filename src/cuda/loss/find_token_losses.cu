@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
 
   wait_for_earlier_kernels();
   if (job.ignores(row)) {
-    if (threadIdx.x == 0) job.write(row, {}, 0);
+    if (threadIdx.x == 0) job.write(row, TokenSoftmax::ignored(), 0);
     return;
   }
   RunningSoftmax own = scan_row<Caps>(values, vocabulary, logits.transform);
