@@ -19,6 +19,7 @@ void expect_valid_plan(Shape out, int k, int multiprocessors) {
   EXPECT_GE(plan.clusters, 1);
   EXPECT_LE(plan.clusters * plan.cluster_size, multiprocessors);
   GemmJob job;
+  job.b.dtype = DType::e4m3;
   job.b.shape.columns = k;
   job.out.shape = out;
   job.plan = plan;
@@ -70,6 +71,7 @@ GemmJob layer_of(std::int64_t tokens, std::int64_t features) {
   static float anything = 0;
   GemmJob job;
   job.a.shape = {1, tokens, features};
+  job.b.dtype = DType::e4m3;
   job.b.shape = {1, features, features};
   job.out = View::contiguous(nullptr, DType::bfloat16, {1, tokens, features});
   job.bias.data = &anything;
@@ -89,6 +91,7 @@ TEST(GemmPlan, StreamsTheWeightThroughTheTilesRowsForFewTokens) {
 
 TEST(GemmPlan, SplitsKForFewTokensAndFewFeatures) {
   GemmJob job = layer_of(16, 4096);
+  job.b.dtype = DType::e4m3;
   job.a.shape.columns = job.b.shape.columns = 14336;
   job = planned(job, kH100);
   // As fast as four parts of the swapped product, with half the partial sums.

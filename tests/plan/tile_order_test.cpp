@@ -13,6 +13,7 @@ namespace {
 
 GemmJob dense_job(Shape out, std::int64_t k, const GemmPlan& plan) {
   GemmJob job;
+  job.b.dtype = DType::e4m3;
   job.b.shape = {1, out.columns, k};
   job.out.shape = out;
   job.plan = plan;
