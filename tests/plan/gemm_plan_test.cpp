@@ -71,7 +71,7 @@ GemmJob layer_of(std::int64_t tokens, std::int64_t features) {
   static float anything = 0;
   GemmJob job;
   job.a.shape = {1, tokens, features};
-  job.b.dtype = DType::e4m3;
+  job.a.dtype = job.b.dtype = DType::e4m3;
   job.b.shape = {1, features, features};
   job.out = View::contiguous(nullptr, DType::bfloat16, {1, tokens, features});
   job.bias.data = &anything;
@@ -89,9 +89,18 @@ TEST(GemmPlan, StreamsTheWeightThroughTheTilesRowsForFewTokens) {
   }
 }
 
+TEST(GemmPlan, TakesA16BitProductForOneOfTwiceTheDepthInFp8) {
+  GemmJob job = layer_of(300, 4096);
+  job.a.dtype = job.b.dtype = DType::bfloat16;
+  const GemmPlan plan = planned(job, kH100).plan;
+  const GemmPlan wanted = plan_gemm(job.out.shape, 8192, kH100);
+  EXPECT_EQ(plan.tile_columns, wanted.tile_columns);
+  EXPECT_EQ(plan.band_tiles, wanted.band_tiles);
+  EXPECT_EQ(plan.splits, wanted.splits);
+}
+
 TEST(GemmPlan, SplitsKForFewTokensAndFewFeatures) {
   GemmJob job = layer_of(16, 4096);
-  job.b.dtype = DType::e4m3;
   job.a.shape.columns = job.b.shape.columns = 14336;
   job = planned(job, kH100);
   // As fast as four parts of the swapped product, with half the partial sums.
