@@ -18,8 +18,9 @@ from octavo._layers import fused
 from octavo.nn import _fusion_guards as guards
 
 _HOME = "peft.tuners.lora"
-# Both are filled by `intercept`: its wrapper, and the forward inside that if it is a known one.
-_FORWARDS: list[Callable[..., Any]] = []
+# Both are filled by `intercept`: the class with its wrapper, and the forward inside that if it is a
+# known one.
+_WRAPPED: list[tuple[type, Callable[..., Any]]] = []
 _KNOWN_FORWARDS: list[Callable[..., Any]] = []
 
 
@@ -37,7 +38,7 @@ def _has_known_forward(kind: Any) -> bool:
 @torch_internals.run_while_tracing
 def intercept(fused_call: Callable[[Any, Any], Tensor | None]) -> None:
     """`fused_call` takes a LoRA layer and its input, and gives the output or else None."""
-    if _FORWARDS or (kind := loaded_class()) is None:
+    if _WRAPPED or (kind := loaded_class()) is None:
         return
     plain = kind.forward
     if _has_known_forward(kind):
@@ -49,11 +50,11 @@ def intercept(fused_call: Callable[[Any, Any], Tensor | None]) -> None:
         return plain(self, x, *arguments, **options) if y is None else y
 
     kind.forward = forward
-    _FORWARDS.append(forward)
+    _WRAPPED.append((kind, forward))
 
 
 def is_lora(layer: torch.nn.Module) -> bool:
-    return len(_FORWARDS) > 0 and type(layer).forward is _FORWARDS[0]
+    return any(isinstance(layer, kind) and type(layer).forward is own for kind, own in _WRAPPED)
 
 
 def active_names(layer: Any) -> list[str]:
