@@ -43,7 +43,7 @@ _POINTWISE = (
 )
 
 _ATTRIBUTES = (
-    "shape dtype device layout ndim names itemsize nbytes requires_grad grad grad_fn output_nr "
+    "shape dtype device layout ndim itemsize nbytes requires_grad grad grad_fn output_nr "
     "retains_grad is_leaf is_cuda is_cpu is_meta is_xla is_xpu is_mps is_sparse is_sparse_csr "
     "is_quantized is_nested is_mkldnn"
 )
