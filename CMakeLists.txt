@@ -44,6 +44,14 @@ function(octavo_set_warnings target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${OCTAVO_WARNINGS_AS_ERRORS})
 endfunction()
 
+# Parsing these takes longer than compiling most of the sources. clang-tidy doesn't get them, and so
+# still finds a missing include.
+function(octavo_precompile_headers target)
+  foreach(header algorithm array cmath functional memory optional span sstream string vector ${ARGN})
+    target_precompile_headers(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+  endforeach()
+endfunction()
+
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE octavo_sources CONFIGURE_DEPENDS
@@ -56,6 +64,7 @@ target_link_libraries(octavo PRIVATE OpenMP::OpenMP_CXX)
 # The CPU gives the GPU's bits only if the compiler fuses no arithmetic of its own accord.
 target_compile_options(octavo PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 octavo_set_warnings(octavo)
+octavo_precompile_headers(octavo)
 
 # The rewriter is no part of the C++ interface, so only the module and the tests build it.
 file(GLOB_RECURSE octavo_graph_sources CONFIGURE_DEPENDS src/graph/*.cpp)
@@ -64,6 +73,7 @@ target_include_directories(octavo_graph PUBLIC src)
 target_link_libraries(octavo_graph PUBLIC octavo)
 target_compile_options(octavo_graph PRIVATE -ffp-contract=off)
 octavo_set_warnings(octavo_graph)
+octavo_precompile_headers(octavo_graph)
 
 if(OCTAVO_CUDA)
   include(cmake/cuda.cmake)

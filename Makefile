@@ -87,7 +87,7 @@ format: .venv/lint-installed
 	.venv/bin/ruff format
 
 ifndef PREBUILT
-module: build/build.ninja
+module: .venv/installed build/build.ninja
 	.venv/bin/cmake --build build --parallel $(JOBS) --target _core
 
 test-program: .venv/test-installed .venv/torchrec-installed module
@@ -97,10 +97,13 @@ endif
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
-# The package is installed as a link to python/, where CMake puts the extension module.
-.venv/installed: pyproject.toml | .venv/bin/python
+.venv/build-installed: pyproject.toml | .venv/bin/python
 	.venv/bin/python -m pip install --quiet 'pip>=25.1'
 	.venv/bin/python -m pip install --quiet --group build
+	touch $@
+
+# The package is installed as a link to python/, where CMake puts the extension module.
+.venv/installed: .venv/build-installed
 	.venv/bin/python -m pip install --quiet --no-build-isolation -Cwheel.cmake=false \
 		-Cwheel.py-api=py3 --constraint .ci/constraints.txt --editable .
 	touch $@
@@ -132,12 +135,12 @@ build/build.ninja: .venv/nvcc-installed
 NVCC_ARGS := -DOCTAVO_CUDA=ON -DCMAKE_CUDA_COMPILER=$(FETCHED_TOOLKIT)/bin/nvcc
 endif
 
-build/build.ninja: .venv/installed
+build/build.ninja: .venv/build-installed
 	.venv/bin/cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
 		-DOCTAVO_PYTHON=ON -DOCTAVO_TESTS=ON $(NVCC_ARGS) $(CMAKE_ARGS)
 	touch $@
 
-build/sanitized/build.ninja: .venv/installed
+build/sanitized/build.ninja: .venv/build-installed
 	.venv/bin/cmake -S . -B build/sanitized -G Ninja -DOCTAVO_CUDA=OFF -DOCTAVO_TESTS=ON \
 		-DOCTAVO_SANITIZE=ON --log-level=ERROR
 	touch $@

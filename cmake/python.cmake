@@ -23,6 +23,7 @@ target_link_libraries(_core PRIVATE octavo_graph octavo)
 # PyTorch brings a CUDA runtime of its own: keep ours out of the dynamic symbol table.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 octavo_set_warnings(_core)
+octavo_precompile_headers(_core nanobind/nanobind.h)
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION octavo)
