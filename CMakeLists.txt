@@ -73,7 +73,6 @@ target_include_directories(octavo_graph PUBLIC src)
 target_link_libraries(octavo_graph PUBLIC octavo)
 target_compile_options(octavo_graph PRIVATE -ffp-contract=off)
 octavo_set_warnings(octavo_graph)
-octavo_precompile_headers(octavo_graph)
 
 if(OCTAVO_CUDA)
   include(cmake/cuda.cmake)
