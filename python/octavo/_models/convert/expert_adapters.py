@@ -12,6 +12,7 @@ from torch import Tensor
 
 from octavo._layers import moe
 from octavo._models import transformers_internals as internals
+from octavo.nn._fusion import lora
 
 
 class Adapter(NamedTuple):
@@ -47,11 +48,10 @@ def pass_adapters(fp8_stacks: Callable[[Any], tuple[str, ...]]) -> None:
     @functools.wraps(merging_forward)
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         experts = self.get_base_layer()
-        is_active = not (self.disable_adapters or self.merged or options.get("adapter_names"))
-        if not is_active or self.parameter_name not in fp8_stacks(experts):
+        names = [] if options.get("adapter_names") else lora.active_names(self)
+        if not names or self.parameter_name not in fp8_stacks(experts):
             return merging_forward(self, *arguments, **options)
         is_transposed = getattr(experts, "is_transposed", False)
-        names = [name for name in self.active_adapters if name in self.lora_A]
         own = [_adapter(self, name, is_transposed) for name in names]
         options.pop("adapter_names", None)
         # Each stack has a wrapper of its own, and those pass their options inwards.
