@@ -1,13 +1,15 @@
 """Frozen models: their fusions, their experts, and LoRA on them."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 
 import octavo
 from checks import assert_same_bits, pattern
-from decoders import ALL_FUSED, FAMILIES, decoder, fusions_of, step, token_ids
+from decoders import ALL_FUSED, FAMILIES, converted, decoder, fusions_of, step, token_ids
 from frozen import BLOCK, E4M3, GRANULARITIES, assert_near, dequantized_twin, frozen, frozen_names
 from mixtures import MIXTURES, experts_of, mixture, recorded_experts, routing, run_experts
 from samples import each
@@ -173,3 +175,17 @@ def test_a_layer_with_dora_is_left_as_it_is(peft):
     with pytest.warns(UserWarning, match="q_proj.base_layer has its weight read by its parent"):
         octavo.freeze(model)
     assert_near(step(model)["logits"], exact, 15)
+
+
+@each("change", [octavo.freeze, converted])
+def test_a_model_is_freed_without_the_collector(change):
+    # The first call imports modules, whose frames may hold the model.
+    change(decoder())
+    gc.disable()
+    try:
+        model = change(decoder())
+        parts = [weakref.ref(each) for each in model.modules()]
+        del model
+        assert [each() for each in parts] == [None] * len(parts)
+    finally:
+        gc.enable()

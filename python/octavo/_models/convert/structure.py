@@ -113,7 +113,11 @@ def scopes(model: torch.nn.Module) -> list[torch.nn.Module]:
             visit(child, is_within)
 
     visit(model, False)
-    return list(found)
+    in_order = list(found)
+    # Recursive closures form cycles, which would keep the model in memory until a collection.
+    for clear in (found.clear, layer_count.cache_clear, holds_stack.cache_clear, visit.cache_clear):
+        clear()
+    return in_order
 
 
 @functools.cache
