@@ -68,11 +68,14 @@ struct Config {
   /// Without step scales, few rows would have been swapped into the narrowest tile's columns.
   static constexpr bool kSkipsEmptyRows =
       !kIsSparse && (kHasStepScales || TileColumns > kFewColumns);
+  /// Whether a step ends by issuing the next one's first piece. All that comes between two steps,
+  /// from reading scales to an epilogue, then runs while that piece does.
+  static constexpr bool kRunsAhead = !kIsSparse && kHasStepScales;
+  static_assert(kSkipsEmptyRows || !kRunsAhead, "a tile without steps must issue no piece");
   /// Whether a tile's first `wgmma` is issued before the epilogue of the tile before it. That takes
   /// registers from the epilogue, so it gains only where that is short: step scales leave it none
   /// to apply. It also delays a product of one wave, as narrow tiles mostly are.
-  static constexpr bool kStartsEarly =
-      Kind == Variant::plain && kHasStepScales && TileColumns > 128;
+  static constexpr bool kStartsEarly = Kind == Variant::plain && kRunsAhead && TileColumns > 128;
   /// These instances compute the transpose of a layer's output, so the bias goes with the rows.
   static constexpr bool kTakesRowBias = kIsSparse || TileColumns == kFewColumns;
   /// b's scales change every 128 of K.

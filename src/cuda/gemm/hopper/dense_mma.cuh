@@ -16,7 +16,7 @@ class DenseMma {
 
   /// Comes before a tile's first `add`. With step scales, it issues the first piece.
   __device__ void start() {
-    if constexpr (kRunsAhead) start_step(false);
+    if constexpr (Config::kRunsAhead) start_step(false);
   }
 
   /// Adds some of a tile's steps.
@@ -30,7 +30,7 @@ class DenseMma {
 
   /// Shows ptxas that no piece is in flight, so that it frees the piece's registers.
   __device__ void finish() {
-    if constexpr (kRunsAhead) ptx::wgmma_wait<0>();
+    if constexpr (Config::kRunsAhead) ptx::wgmma_wait<0>();
   }
 
   /// Releases stages unread.
@@ -69,10 +69,6 @@ class DenseMma {
 
  private:
   using State = StageReader<Config>::State;
-
-  /// Whether a step ends by issuing the next one's first piece. All that comes between two steps,
-  /// from reading scales to an epilogue, then runs while that piece does.
-  static constexpr bool kRunsAhead = Config::kHasStepScales;
 
   /// Issues the current stage's `wgmma`s for the columns from `first_column` on.
   template <typename A = Config::A, typename B = Config::B, int Count>
@@ -116,7 +112,7 @@ class DenseMma {
     bool has_landed = false;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if constexpr (!kRunsAhead) start_step(has_landed);
+      if constexpr (!Config::kRunsAhead) start_step(has_landed);
       const auto scales = reader.read();
       if constexpr (Config::kPieces == 2) {
         wait_for_sums();
@@ -130,7 +126,7 @@ class DenseMma {
       wait_for_sums();
       stages_.release(used);
       scales.promote(sums_, Config::kPieces - 1, totals);
-      if (kRunsAhead && (step + 1 < steps || has_more_steps)) start_step(has_landed);
+      if (Config::kRunsAhead && (step + 1 < steps || has_more_steps)) start_step(has_landed);
     }
   }
 
