@@ -8,10 +8,10 @@ import torch
 import octavo
 from checks import pattern
 from emulation import E5M2
-from octavo import _core, matmul, quantize
+from octavo import matmul, quantize
 from octavo._layers.sparse_mlp import relu2_mlp
 from octavo.sparse import Sparse, sparsify
-from samples import each
+from samples import each, has_sparsity
 from views import every_second_column, one_element_in, slice_of_columns
 
 X, W = torch.ones(4, 6), torch.ones(5, 6)
@@ -148,7 +148,7 @@ def test_the_mlp_has_no_second_derivative_and_no_function_transforms():
 
 @pytest.mark.gpu
 def test_the_portable_kernels_refuse_sparsity():
-    if _core.device_properties(0).has_hopper_kernels:
+    if has_sparsity("cuda"):
         pytest.skip("needs another GPU than Hopper, or OCTAVO_PORTABLE=1")
     with pytest.raises(RuntimeError, match="sparsify: 2:4 sparsity needs a Hopper GPU"):
         sparsify(X.cuda())

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import octavo
 from drivers import A100, B200, H100, RTX_4070, RTX_4090, RTX_5090, SPARK, STUB_LIBRARY, Nvidia
 from octavo import _core
+from samples import has_sparsity
 from octavo._tools.cli import app
 from octavo._tools.doctor import examination, families
 from octavo._tools.doctor.families import FAMILIES, Family, check_families
@@ -181,9 +182,8 @@ def test_a_family_with_one_wrong_element(nvidia, monkeypatch, damage, what):
 
 
 def test_each_family_runs(device):
-    has_hopper_kernels = device == "cpu" or _core.device_properties(0).has_hopper_kernels
-    checks = check_families(device, has_hopper_kernels)
-    assert len(checks) == len(FAMILIES) - (not has_hopper_kernels)
+    checks = check_families(device, has_sparsity(device))
+    assert len(checks) == len(FAMILIES) - (not has_sparsity(device))
     assert [each for each in checks if not each.passed] == []
 
 
