@@ -72,7 +72,7 @@ _BackwardInput: TypeAlias = tuple[
 ]
 # weight, its scale if it is FP8, weight_gradient, bias_gradient, and any adapter
 _BackwardLayer: TypeAlias = _Layer
-# indices, weights (a vector), choices of a token
+# indices and weights, each evenly spaced, and the choices of a token
 _Choices: TypeAlias = tuple[Tensor, Tensor, int]
 # x, weight, bias, target, ignore_index, label_smoothing, logit_scale, softcap, whether in float16
 _Head: TypeAlias = tuple[Tensor, Tensor, _Maybe, Tensor, int, float, float, float | None, bool]

@@ -88,7 +88,7 @@ void run_gated_mlp_backward(handle host, handle saved, handle input, handle laye
                        read_gate(pass, product),
                        pass.saved().product_scale().value_or(View{}),
                        pass.choices(choices),
-                       pass.optional_matrix("the gradient of weights", choice_weight_gradient)};
+                       pass.optional_row("the gradient of weights", choice_weight_gradient)};
   mlp.down.multiplier = multiplier;
   pass.run(host, Workspace::cached,
            [&](const Context& context) { gated_mlp_backward(mlp, pass.recipe(), context); });

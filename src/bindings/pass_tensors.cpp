@@ -118,7 +118,7 @@ BackwardLayer PassTensors::backward_layer(std::size_t index, handle tuple) {
 std::optional<Choices> PassTensors::choices(handle tuple) {
   if (tuple.is_none()) return std::nullopt;
   const auto [experts, weights, per_token] = unpack<3>(tuple);
-  const Choices choices{indices("indices", experts), matrix("weights", weights),
+  const Choices choices{indices("indices", experts), row("weights", weights),
                         nb::cast<std::int64_t>(per_token), block_.groups.value_or(0)};
   depend_on(choices.per_token);
   return choices;

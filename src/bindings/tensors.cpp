@@ -70,6 +70,12 @@ bool lies_in_memory(nb::handle tensor, const DLTensor& described) {
          tensor.attr(is_negated)().is(Py_False);
 }
 
+Axis all_elements(const Checks& check, std::string_view name, const DLTensor& described) {
+  const auto axis = merged_axis(described, 0, described.ndim);
+  if (!axis) check.fail("the elements of ", name, " aren't evenly spaced; make it contiguous");
+  return *axis;
+}
+
 }  // namespace
 
 std::optional<DLTensor> describe_if_readable(nb::handle tensor) {
@@ -173,6 +179,21 @@ std::optional<View> Tensors::optional_stack(std::string_view name, nb::handle te
   return stack(name, tensor);
 }
 
+View Tensors::row(std::string_view name, nb::handle tensor) {
+  const DLTensor described = describe(name, tensor);
+  const Axis axis = all_elements(check_, name, described);
+  return {address_of(described),
+          checked_dtype(name, tensor, described.dtype),
+          {1, 1, axis.length},
+          {0, 0, axis.stride}};
+}
+
+std::optional<View> Tensors::optional_row(std::string_view name, nb::handle tensor) {
+  depend_on(tensor.is_none());
+  if (tensor.is_none()) return std::nullopt;
+  return row(name, tensor);
+}
+
 HeadsView Tensors::heads(std::string_view name, nb::handle tensor, std::int64_t head_size) {
   const DLTensor described = describe(name, tensor);
   const std::int64_t* const shape = described.shape;
@@ -210,9 +231,8 @@ Indices Tensors::indices(std::string_view name, nb::handle tensor) {
     check_.fail<TypeError>(name, " is ", attribute_text(tensor, "dtype"),
                            ", but must be int32 or int64");
   }
-  const auto axis = merged_axis(described, 0, described.ndim);
-  if (!axis) check_.fail("the elements of ", name, " aren't evenly spaced; make it contiguous");
-  return {address_of(described), is_wide, axis->length, axis->stride};
+  const Axis axis = all_elements(check_, name, described);
+  return {address_of(described), is_wide, axis.length, axis.stride};
 }
 
 codec::Payload Tensors::payload(std::string_view name, nb::handle tensor) {

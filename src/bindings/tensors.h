@@ -51,6 +51,9 @@ class Tensors {
   View matrix(std::string_view name, nanobind::handle tensor);
   std::optional<View> optional_matrix(std::string_view name, nanobind::handle tensor);
   std::optional<View> optional_stack(std::string_view name, nanobind::handle tensor);
+  /// All its dimensions must merge into one row.
+  View row(std::string_view name, nanobind::handle tensor);
+  std::optional<View> optional_row(std::string_view name, nanobind::handle tensor);
   /// Of [batch, tokens, heads, features], with any strides. Unless `head_size` is 0, the last two
   /// may be joined.
   HeadsView heads(std::string_view name, nanobind::handle tensor, std::int64_t head_size);

@@ -229,6 +229,14 @@ def innermost_function_mode() -> object:
     return torch._C._get_function_stack_at(count - 1) if count else None
 
 
+def call_past_innermost_mode(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return function(*arguments, **options)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def function_mode_controls() -> tuple[Any, Any, Any]:
     """What gives the count of modes, the one at an index, and `without_function_modes`."""
     core = torch._C

@@ -203,7 +203,9 @@ class GroupedLinear(_plain_experts.GroupedLinear):
 
     def forward(self, x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """`x` is [rows, in_features], and `offsets[i]` is where the rows of group i end."""
-        return moe.grouped_linear(x, self.weight, offsets, self.bias, recipe=self.recipe)
+        return _scope.run_unrecorded(
+            moe.grouped_linear, x, self.weight, offsets, self.bias, recipe=self.recipe
+        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe!r}"
@@ -240,7 +242,8 @@ class GatedExperts(_plain_experts.GatedExperts):
         self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         """`x` is [tokens, features], the others [tokens, k]. An index of no expert adds nothing."""
-        return moe.gated_experts(
+        return _scope.run_unrecorded(
+            moe.gated_experts,
             x,
             self.gate_up_proj,
             self.down_proj,

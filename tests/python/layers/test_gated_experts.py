@@ -173,6 +173,15 @@ def test_views_give_the_same_bits(device, recipe, view):
     assert_same_results(run(views, device, recipe), run(tensors, device, recipe))
 
 
+@each("recipe", RECIPES)
+def test_a_later_call_of_the_same_shapes_reads_its_own_tensors(device, recipe):
+    """It repeats the first call's work without its Python. Strided choices take the long way."""
+    run(block_tensors(*JOINED), device, recipe)
+    tensors = placed(block_tensors(*JOINED), device, trained=[])
+    strided = {name: every_second_column(tensors[name]) for name in ("indices", "weights")}
+    assert_same_results(run(tensors, device, recipe), run(tensors | strided, device, recipe))
+
+
 @each("sizes", [FUSED, COMPOSED])
 def test_transposed_weights_get_gradients_in_their_layout(device, sizes):
     tensors = placed(block_tensors(*sizes), device, trained=[])

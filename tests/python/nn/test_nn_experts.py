@@ -1,7 +1,9 @@
 """nn.GroupedLinear and nn.GatedExperts, and what convert, revert and advise make of them."""
 
+import contextlib
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -67,6 +69,31 @@ def decibels(build, layer, arguments):
 @each_layer
 def test_both_passes_are_within_the_error_of_fp8(device, build, recipe):
     assert 20 < decibels(build, *build(device, recipe=recipe)) < 32
+
+
+class AfterALayer(torch.nn.Module):
+    """Converted, it is a scope, in which the experts get an input that isn't computed yet."""
+
+    def __init__(self, experts):
+        super().__init__()
+        self.first, self.experts = torch.nn.Linear(40, 40), experts
+
+    def forward(self, x, *routing):
+        x = self.first(x)
+        with contextlib.suppress(ValueError):
+            self.experts(x[:, 1:], *routing)
+        return self.first(self.experts(x, *routing).repeat(1, 2)[:, :40])
+
+
+@each("prepare", [partial(octavo.convert, force=True), octavo.freeze])
+@each_layer
+def test_in_a_scope_it_gives_the_same_bits_also_after_an_error(device, build, prepare):
+    layer, arguments = build(device)
+    model = AfterALayer(layer).to(device)
+    apart = prepare(octavo.convert(copy.deepcopy(model), force=True, fuse=False), fuse=False)
+    fused = prepare(octavo.convert(model, force=True))
+    assert "fused" in repr(fused)
+    assert_same_results(run_experts(fused, arguments), run_experts(apart, arguments))
 
 
 @each("widths", [(40, 24), (37, 5)])

@@ -72,7 +72,12 @@ def _weights(given: _Inputs, sizes: BlockShape) -> tuple[Any, ...]:
 
 
 def _choices(given: _Inputs) -> tuple[Tensor, Tensor, int]:
-    return given.top_k_index.flatten(), given.top_k_weights.flatten(), given.top_k_index.shape[1]
+    """A pass that takes a view can't be replayed, so only tensors that need it are flattened."""
+    indices, weights = (
+        each if each.is_contiguous() else each.flatten()
+        for each in (given.top_k_index, given.top_k_weights)
+    )
+    return indices, weights, given.top_k_index.shape[1]
 
 
 class _Experts(Block[_Inputs, _Outputs]):
@@ -128,7 +133,6 @@ class _Experts(Block[_Inputs, _Outputs]):
     ) -> CoreCall:
         gate, up, down = _weights(given, sizes)
         of_gate, of_up = _by_layer(gradients.gate_up, sizes)
-        of_choices = gradients.top_k_weights
         source = None if of_gate is None else (as_aligned_rows(given.x), None, None, None, None)
         layers: Flat = ((*gate, of_gate, None), (*up, of_up, None), (*down, gradients.down, None))
         return partial(
@@ -140,7 +144,7 @@ class _Experts(Block[_Inputs, _Outputs]):
             core_gate(given.activation, _form(sizes), *_by_layer(out.gate_up_output, sizes)),
             as_aligned_rows(incoming[0]),
             _choices(given),
-            None if of_choices is None else of_choices.flatten(),
+            gradients.top_k_weights,
         )
 
 

@@ -15,6 +15,7 @@ from octavo._models import transformers_internals as internals
 from octavo._models.convert.expert_adapters import Adapter, pass_adapters
 from octavo._models.transformers_version import require_transformers
 from octavo.nn._fusion import activations
+from octavo.nn._fusion.scope import run_unrecorded
 from octavo.nn._fusion_guards import is_watched, runs_fused
 
 NAME = "octavo"
@@ -166,7 +167,9 @@ def forward_with(
     is_gated = _has(module, "has_gate", True)
     activation = None if adapters else _fused_activation(module)
     if runs_fused(module, activation is not None) and activation is not None:
-        y = moe.gated_experts(x, up, down, indices, weights, activation=activation, recipe=recipe)
+        y = run_unrecorded(
+            moe.gated_experts, x, up, down, indices, weights, activation=activation, recipe=recipe
+        )
         return y.to(x.dtype)
 
     names = weight_names(module)

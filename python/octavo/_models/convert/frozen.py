@@ -19,7 +19,7 @@ from octavo._models.convert import classes, dispatched, pretrained
 from octavo._models.convert.adapters import refusal
 from octavo._ops.granularities import Granularity
 from octavo.nn import _fusion_guards, _plain_experts
-from octavo.nn._fusion.scope import fused_linear
+from octavo.nn._fusion.scope import fused_linear, run_unrecorded
 
 
 class Layout(NamedTuple):
@@ -206,7 +206,7 @@ class _GroupedLinear(Frozen):
     bias: Tensor | None
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
-        return moe.apply_grouped(x, self._weight(), offsets, self.bias)
+        return run_unrecorded(moe.apply_grouped, x, self._weight(), offsets, self.bias)
 
 
 class _GatedExperts(Frozen):
@@ -214,8 +214,14 @@ class _GatedExperts(Frozen):
 
     def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         gate_up, down = self._weight("gate_up_proj"), self._weight("down_proj")
-        return moe.gated_experts(
-            x, gate_up, down, top_k_index, top_k_weights, activation=self.activation
+        return run_unrecorded(
+            moe.gated_experts,
+            x,
+            gate_up,
+            down,
+            top_k_index,
+            top_k_weights,
+            activation=self.activation,
         )
 
 

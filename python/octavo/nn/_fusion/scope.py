@@ -50,6 +50,20 @@ def is_recorded(module: torch.nn.Module) -> bool:
     return current is not None and module not in current.watched and current.is_current_regime()
 
 
+def run_unrecorded(layer: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
+    """For a layer that joins no fusion, changes no tensor and runs none of the program's code.
+
+    A scope would otherwise see each of its questions about a shape, which takes the host longer
+    than the layer itself.
+    """
+    if torch.compiler.is_compiling() or tape.current() is None:
+        return layer(*arguments, **options)
+    for argument in arguments:
+        force(argument)
+    y: Tensor = torch_internals.call_past_innermost_mode(layer, arguments, options)
+    return y
+
+
 def run_norm(
     forward: Forward, module: torch.nn.Module, description: tuple[Any, ...], x: Any
 ) -> Any:
