@@ -38,9 +38,12 @@ class CpuBackend final : public Backend {
 
   void cast_tiles(const TileCastJob& job) const override {
     reset_counters(job.reset);
-    if (job.strip_counters != nullptr)
-      find_amax({job.x, job.forms[0].granularity, job.forms[0].amax});
     cpu::cast_tiles(job, machine_);
+  }
+
+  void cast_strips(const StripCastJob& job) const override {
+    find_amax({job.x, job.form.granularity, job.form.amax});
+    cast_tiles({.x = job.x, .forms = {job.form}, .reset = job.reset});
   }
 
   void cast_normalized(const FusedRowJob<RowNorm>& job) const override {

@@ -124,13 +124,13 @@ void cast_tiles(const TileCastJob& job, const Machine& machine) {
   if (reads_better_transposed(job.x) && job.tile_column_sums == nullptr && !job.groups) {
     TileCastJob transposed = job;
     transposed.x = job.x.transposed();
-    for (CastForm& form : transposed.forms) form = form.transposed();
+    transposed.forms = job.forms.transposed();
     return cast_tiles(transposed, machine);
   }
   for_each_tile(job.x.shape, job.groups, machine.threads, [&](const TilePlace& place) {
     Tile x;
     load_tile(job, place, machine.kernels, x);
-    for (int i = 0; i < job.form_count; ++i) cast_form(job.forms[i], place, x, machine.kernels);
+    for (const CastForm& form : job.forms) cast_form(form, place, x, machine.kernels);
     if (job.tile_column_sums != nullptr) sum_columns(job, place.to, x);
   });
 }

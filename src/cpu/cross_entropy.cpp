@@ -68,7 +68,7 @@ void cast_logit_gradient(const LogitGradientJob& job, const Machine& machine) {
     });
     store_row(machine.kernels, values.data(), slice(gradient, run), 0);
   });
-  cast_tiles({gradient, job.forms, job.form_count, job.tile_column_sums, {}}, machine);
+  cast_tiles({gradient, job.forms, job.tile_column_sums, {}}, machine);
 }
 
 void sum_losses(const LossSumJob& job) {

@@ -85,10 +85,6 @@ void store_weight_shares(const GatedGradientJob& job, const Region& run, const R
   }
 }
 
-bool is_cast(const TileOutputs& outputs) {
-  return outputs.form_count > 0 || outputs.tile_column_sums != nullptr;
-}
-
 }  // namespace
 
 void cast_normalized(const FusedRowJob<RowNorm>& job, const Machine& machine) {
@@ -102,7 +98,7 @@ void recast_normalized(const NormRecastJob& job, const Machine& machine) {
   for_each_region({job.norm.x.shape, 1, kRunLength}, machine.threads, [&](const Region& run) {
     values.store(machine.kernels, normalized(job.norm, run, machine.kernels), run);
   });
-  cast_tiles({.x = values.view(), .forms = {job.form}, .form_count = 1, .reset = {}}, machine);
+  cast_tiles({.x = values.view(), .forms = {job.form}, .reset = {}}, machine);
 }
 
 void cast_gated(const FusedRowJob<GatedProduct>& job, const Machine& machine) {
@@ -133,7 +129,7 @@ void cast_gathered(const FusedRowJob<GatheredRows>& job, const Machine& machine)
 void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
   const std::array outputs{&job.gate_gradient, &job.up_gradient, &job.product};
   const auto values_for = [&](const TileOutputs& output) {
-    return Values(output.values, job.gradient, is_cast(output));
+    return Values(output.values, job.gradient, output.is_cast());
   };
   const std::array values{values_for(job.gate_gradient), values_for(job.up_gradient),
                           values_for(job.product)};
@@ -160,10 +156,9 @@ void cast_gated_gradient(const GatedGradientJob& job, const Machine& machine) {
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const TileOutputs& output = *outputs[i];
-    if (!is_cast(output)) continue;
+    if (!output.is_cast()) continue;
     cast_tiles({.x = values[i].view(),
                 .forms = output.forms,
-                .form_count = output.form_count,
                 .tile_column_sums = output.tile_column_sums,
                 .reset = {},
                 .groups = job.groups},

@@ -25,6 +25,7 @@ class GpuBackend final : public Backend {
   void find_amax(const AmaxJob& job) const override { cuda::find_amax(job, stream_); }
   void cast_rows(const RowCastJob& job) const override { cuda::cast_rows(job, stream_); }
   void cast_tiles(const TileCastJob& job) const override { cuda::cast_tiles(job, stream_); }
+  void cast_strips(const StripCastJob& job) const override { cuda::cast_strips(job, stream_); }
   void cast_normalized(const FusedRowJob<RowNorm>& job) const override {
     cuda::cast_normalized(job, stream_);
   }

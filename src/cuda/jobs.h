@@ -12,6 +12,7 @@ void fill(const View& out, float value, cudaStream_t stream);
 void find_amax(const AmaxJob& job, cudaStream_t stream);
 void cast_rows(const RowCastJob& job, cudaStream_t stream);
 void cast_tiles(const TileCastJob& job, cudaStream_t stream);
+void cast_strips(const StripCastJob& job, cudaStream_t stream);
 void cast_normalized(const FusedRowJob<RowNorm>& job, cudaStream_t stream);
 void cast_gated(const FusedRowJob<GatedProduct>& job, cudaStream_t stream);
 void cast_gathered(const FusedRowJob<GatheredRows>& job, cudaStream_t stream);

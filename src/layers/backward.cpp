@@ -34,10 +34,9 @@ void read_adapted_gradients(LayerCall& pass, std::span<const BackwardProducts> l
 
 /// Makes the forms of gate's and up's gradients from the product's, and finds all that reads the
 /// product or those gradients themselves: down's dW, and the adapters' shares.
-void differentiate_gate(LayerCall& pass, const GatedMlpBackward& mlp, const GatedProduct& source,
-                        const View& product_scale, const View& product_gradient,
-                        const std::array<BackwardProducts, 2>& first,
-                        const BackwardProducts& down) {
+void pass_through_gate(LayerCall& pass, const GatedMlpBackward& mlp, const GatedProduct& source,
+                       const View& product_scale, const View& product_gradient,
+                       const std::array<BackwardProducts, 2>& first, const BackwardProducts& down) {
   const Call::Scope scope(pass);
   const auto& [gate, up] = first;
   GatedGradientRequest request{mlp.product.form, gate.request(), up.request()};
@@ -130,7 +129,7 @@ void differentiate_down(LayerCall& pass, const GatedMlpBackward& mlp, const Gate
     pass.cast_tokens("the gradient", mlp.gradient, down.request());
     down.find_input_gradient(product_gradient, Store::overwrite);
   }
-  differentiate_gate(pass, mlp, product, product_scale, product_gradient, first, down);
+  pass_through_gate(pass, mlp, product, product_scale, product_gradient, first, down);
 }
 
 }  // namespace

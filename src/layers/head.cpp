@@ -170,12 +170,10 @@ class HeadPass {
   void cast_gradient(const Logits& logits, const CastRequest& request) const {
     if (request.is_empty()) return;
     const View tile_sums = take_tile_sums(pass_, request, logits.values.shape);
-    LogitGradientJob job{.logits = logits,
-                         .forms = {},
-                         .tile_column_sums = static_cast<float*>(tile_sums.data),
-                         .reset = pass_.take_counter_reset()};
-    for (const CastTarget& target : request.targets())
-      job.forms.at(job.form_count++) = target.form();
+    const LogitGradientJob job{.logits = logits,
+                               .forms = request.forms(),
+                               .tile_column_sums = static_cast<float*>(tile_sums.data),
+                               .reset = pass_.take_counter_reset()};
     pass_.run(&Backend::cast_logit_gradient, job);
     finish_column_sums(pass_, request, tile_sums);
   }

@@ -2,7 +2,6 @@
 
 #include <stdexcept>
 
-#include "plan/cast_order.h"
 #include "plan/gemm_job.h"
 #include "plan/layout.h"
 #include "plan/row_cast_plan.h"
@@ -40,7 +39,7 @@ ScaleMap find_amax(Call& call, const View& x, const CastForm& form) {
 }
 
 bool has_one_output(const TileCastJob& job) {
-  return job.form_count == 1 && job.tile_column_sums == nullptr;
+  return job.forms.size() == 1 && job.tile_column_sums == nullptr;
 }
 
 bool suits_rows(const TileCastJob& job) {
@@ -79,27 +78,27 @@ void cast_short_rows(Call& call, const TileCastJob& job) {
   cast_rows(call, cut(job.x), form, job.reset);
 }
 
+StripCastJob in_strips(const TileCastJob& job) { return {job.x, job.forms[0], job.reset}; }
+
 bool suits_strips(const TileCastJob& job, int processors) {
   const CastForm& form = job.forms[0];
   return has_one_output(job) && form.source == ScaleSource::local &&
          (form.granularity == Granularity::row || form.granularity == Granularity::column) &&
-         CastOrder(job.x.shape, form.granularity).strips_can_sync(processors);
+         in_strips(job).fits(processors);
 }
 
-/// Reads x once: each tile stays on the chip until its whole strip has been measured.
-void cast_strips(Call& call, TileCastJob job) {
-  CastForm& form = job.forms[0];
+void cast_strips(Call& call, StripCastJob job) {
+  CastForm& form = job.form;
   const std::int64_t groups = scale_shape(job.x.shape, form.granularity).elements();
-  const std::int64_t strips = CastOrder(job.x.shape, form.granularity).strips();
   form.source = ScaleSource::amax;
-  form.amax = take_zeroed_amax(call, job.x.shape, form.granularity, strips);
-  job.strip_counters = reinterpret_cast<std::uint32_t*>(form.amax.data + groups);
-  call.run(&Backend::cast_tiles, job);
+  form.amax = take_zeroed_amax(call, job.x.shape, form.granularity, job.order().strips());
+  job.counters = reinterpret_cast<std::uint32_t*>(form.amax.data + groups);
+  call.run(&Backend::cast_strips, job);
 }
 
 void cast_tiles(Call& call, TileCastJob job) {
   const CastForm* measured = nullptr;
-  for (CastForm& form : std::span(job.forms.data(), job.form_count)) {
+  for (CastForm& form : job.forms) {
     if (form.source != ScaleSource::local || !spans_tiles(form.granularity)) continue;
     const bool shared = measured != nullptr && measured->granularity == form.granularity;
     form.amax = shared ? measured->amax : find_amax(call, job.x, form);
@@ -134,6 +133,12 @@ CastTarget CastTarget::column_slice(std::int64_t first, std::int64_t count) cons
   slice.out.scale.shape = scale_shape(slice.out.data.shape, out.granularity);
   slice.fold.data = from_first(fold);
   return slice;
+}
+
+CastForms CastRequest::forms() const {
+  CastForms forms;
+  for (const CastTarget& target : targets()) forms.add(target.form());
+  return forms;
 }
 
 CastRequest CastRequest::column_slice(std::int64_t first, std::int64_t count) const {
@@ -181,27 +186,23 @@ void finish_column_sums(Call& call, const CastRequest& request, const View& tile
 
 void cast(Call& call, const View& x, const CastRequest& request, const int* source_rows) {
   if (request.is_empty()) return;
-  const std::span targets = request.targets();
   const Call::Scope scope(call);
   const View tile_sums = take_tile_sums(call, request, x.shape);
 
   if (x.shape.elements() == 0) {
-    for (const CastTarget& target : targets) scale_empty_groups(call, target);
+    for (const CastTarget& target : request.targets()) scale_empty_groups(call, target);
   } else {
     // Kernels read along rows, so a transposed input is cast as it lies, into transposed outputs.
     // Column sums keep their order of addition, and with it their bits, at the price of strided
     // reads.
     const bool flip = reads_better_transposed(x) && !request.column_sums && !request.groups;
-    TileCastJob job{.x = flip ? x.transposed() : x,
-                    .forms = {},
-                    .tile_column_sums = static_cast<float*>(tile_sums.data),
-                    .reset = call.take_counter_reset(),
-                    .groups = request.groups,
-                    .source_rows = source_rows,
-                    .column_sum_gain = request.column_sum_gain};
-    for (const CastTarget& target : targets) {
-      job.forms.at(job.form_count++) = (flip ? target.transposed() : target).form();
-    }
+    const TileCastJob job{.x = flip ? x.transposed() : x,
+                          .forms = flip ? request.forms().transposed() : request.forms(),
+                          .tile_column_sums = static_cast<float*>(tile_sums.data),
+                          .reset = call.take_counter_reset(),
+                          .groups = request.groups,
+                          .source_rows = source_rows,
+                          .column_sum_gain = request.column_sum_gain};
     if (job.groups) {
       call.run(&Backend::cast_tiles, job);
     } else if (suits_rows(job)) {
@@ -209,7 +210,7 @@ void cast(Call& call, const View& x, const CastRequest& request, const int* sour
     } else if (suits_short_rows(job)) {
       cast_short_rows(call, job);
     } else if (suits_strips(job, call.properties().multiprocessors)) {
-      cast_strips(call, job);
+      cast_strips(call, in_strips(job));
     } else {
       cast_tiles(call, job);
     }

@@ -48,6 +48,7 @@ class CastRequest {
   void add(const CastTarget& target) { targets_.at(count_++) = target; }
   std::span<const CastTarget> targets() const { return {targets_.data(), count_}; }
   bool is_empty() const { return count_ == 0 && !column_sums; }
+  CastForms forms() const;
 
   /// As `CastTarget::column_slice`.
   CastRequest column_slice(std::int64_t first, std::int64_t count) const;

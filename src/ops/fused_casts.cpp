@@ -62,9 +62,7 @@ class ComputedTiles {
       if (values.data == nullptr) outputs_.values = call.take_values(like.dtype, like.shape);
       return;
     }
-    for (const CastTarget& target : request.targets()) {
-      outputs_.forms.at(outputs_.form_count++) = target.form();
-    }
+    outputs_.forms = request.forms();
     tile_sums_ = take_tile_sums(call, request, like.shape);
     outputs_.tile_column_sums = static_cast<float*>(tile_sums_.data);
   }

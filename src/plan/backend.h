@@ -41,6 +41,7 @@ class Backend {
   virtual void find_amax(const AmaxJob& job) const = 0;
   virtual void cast_rows(const RowCastJob& job) const = 0;
   virtual void cast_tiles(const TileCastJob& job) const = 0;
+  virtual void cast_strips(const StripCastJob& job) const = 0;
   virtual void cast_normalized(const FusedRowJob<RowNorm>& job) const = 0;
   virtual void cast_gated(const FusedRowJob<GatedProduct>& job) const = 0;
   virtual void cast_gathered(const FusedRowJob<GatheredRows>& job) const = 0;

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "numerics/scale_rule.h"
 #include "octavo/quantized.h"
 #include "plan/buckets.h"
+#include "plan/cast_order.h"
 #include "plan/groups.h"
 #include "plan/scale_map.h"
 
@@ -42,6 +45,36 @@ struct CastForm {
             fold.transposed(),
             folds_powers_of_two};
   }
+};
+
+/// The forms that a job makes from one read: none, one or two.
+class CastForms {
+ public:
+  CastForms() = default;
+  constexpr CastForms(std::initializer_list<CastForm> forms) {
+    for (const CastForm& form : forms) add(form);
+  }
+
+  constexpr CastForm& add(const CastForm& form) { return forms_.at(size_++) = form; }
+
+  constexpr std::size_t size() const { return size_; }
+  constexpr bool empty() const { return size_ == 0; }
+  constexpr CastForm& operator[](std::size_t i) { return forms_[i]; }
+  constexpr const CastForm& operator[](std::size_t i) const { return forms_[i]; }
+  constexpr CastForm* begin() { return forms_.data(); }
+  constexpr CastForm* end() { return begin() + size_; }
+  constexpr const CastForm* begin() const { return forms_.data(); }
+  constexpr const CastForm* end() const { return begin() + size_; }
+
+  constexpr CastForms transposed() const {
+    CastForms result;
+    for (const CastForm& form : *this) result.add(form.transposed());
+    return result;
+  }
+
+ private:
+  std::array<CastForm, 2> forms_;
+  std::size_t size_ = 0;
 };
 
 /// Tile counters that a cast also zeroes, which saves the next GEMM a launch.
@@ -84,14 +117,10 @@ struct RowCastJob {
 /// are both scaled by tensor, or the first along rows and the second along columns or by block.
 struct TileCastJob {
   View x;
-  std::array<CastForm, 2> forms;
-  int form_count = 0;
+  CastForms forms;
   /// If set, receives each tile's column sums: contiguous [batches, ceil(rows / 128), columns].
   float* tile_column_sums = nullptr;
   CounterReset reset;
-  /// If set, the job has one form, scaled by row or by column, and also finds its amax. These are
-  /// zeroed counters, one for each strip of its CastOrder, at which the strip's blocks wait.
-  std::uint32_t* strip_counters = nullptr;
   /// If set, the job walks the groups' tiles and skips rows in no group. Its outputs are then
   /// padded, as if x held zeros there. Folds and given scales are indexed by unpadded row, with the
   /// group as their batch. The forms are in e4m3, with scales that are given or within a tile.
@@ -100,6 +129,23 @@ struct TileCastJob {
   /// as plan/fused_jobs.h requires.
   const int* source_rows = nullptr;
   float column_sum_gain = 1;  ///< multiplies the column sums
+};
+
+/// Finds the amax of each row or column, and casts by it, from one read of x.
+struct StripCastJob {
+  View x;
+  CastForm form;  ///< without a fold; its source is `amax`, which starts as zero
+  CounterReset reset;
+  /// Zeroed counters, one for each strip, at which its blocks wait for each other on the GPU.
+  std::uint32_t* counters = nullptr;
+
+  constexpr PairOrder order() const { return {x.shape, form.granularity}; }
+
+  /// Whether all blocks of a strip run at once, even with one on each multiprocessor and a quarter
+  /// of those busy. Otherwise they would wait in vain, which is slow.
+  constexpr bool fits(int multiprocessors) const {
+    return order().strip_blocks() <= static_cast<std::uint32_t>(multiprocessors * 3 / 4);
+  }
 };
 
 }  // namespace octavo

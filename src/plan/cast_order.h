@@ -5,6 +5,7 @@
 
 #include "octavo/quantized.h"
 #include "plan/divisor.h"
+#include "plan/layout.h"
 
 namespace octavo {
 
@@ -35,12 +36,6 @@ class CastOrder {
   constexpr std::int64_t strips() const { return tiles_ / strip_tiles(); }
   constexpr std::uint32_t strip(std::uint32_t tile) const { return strip_tiles_.quotient(tile); }
 
-  /// Whether the GPU runs enough blocks at once, two or more on each multiprocessor, that those of
-  /// a strip can wait for each other.
-  constexpr bool strips_can_sync(int multiprocessors) const {
-    return strip_tiles() <= static_cast<std::uint32_t>(multiprocessors * 3 / 2);
-  }
-
   constexpr Element origin(std::uint32_t tile) const {
     const std::uint32_t along = strip_tiles_.remainder(tile);
     const std::uint32_t aside = matrix_strips_.remainder(strip(tile));
@@ -54,6 +49,32 @@ class CastOrder {
   Divisor strip_tiles_;
   Divisor matrix_strips_;
   std::int64_t tiles_ = 0;
+};
+
+/// A CastOrder for blocks that each take two neighbouring tiles of a strip. A strip's last block
+/// may find its second tile outside the matrix.
+class PairOrder {
+ public:
+  constexpr PairOrder(Shape shape, Granularity granularity)
+      : runs_down_(granularity == Granularity::column),
+        pairs_({shape.batches, ceil_div(shape.rows, runs_down_ ? 2 : 1),
+                ceil_div(shape.columns, runs_down_ ? 1 : 2)},
+               granularity) {}
+
+  constexpr std::int64_t blocks() const { return pairs_.tiles(); }
+  constexpr std::uint32_t strip_blocks() const { return pairs_.strip_tiles(); }
+  constexpr std::int64_t strips() const { return pairs_.strips(); }
+  constexpr std::uint32_t strip(std::uint32_t block) const { return pairs_.strip(block); }
+
+  /// Of the block's first tile.
+  constexpr Element origin(std::uint32_t block) const {
+    const auto [batch, row, column] = pairs_.origin(block);
+    return runs_down_ ? Element{batch, 2 * row, column} : Element{batch, row, 2 * column};
+  }
+
+ private:
+  bool runs_down_;
+  CastOrder pairs_;
 };
 
 }  // namespace octavo

@@ -6,9 +6,7 @@
 // is cast, as if it had been stored.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <span>
 
 #include "numerics/activation.h"
 #include "plan/routing_jobs.h"
@@ -99,14 +97,11 @@ struct NormRecastJob {
 /// The outputs for one of the matrices that a GatedGradientJob computes. Each is optional.
 struct TileOutputs {
   /// As a TileCastJob's, but in e4m3, and with scales that are given or local to a tile.
-  std::array<CastForm, 2> forms;
-  int form_count = 0;
+  CastForms forms;
   float* tile_column_sums = nullptr;  ///< as a TileCastJob's
   View values;                        ///< absent if its data is null
 
-  constexpr std::span<const CastForm> wanted_forms() const {
-    return std::span(forms).first(form_count);
-  }
+  constexpr bool is_cast() const { return !forms.empty() || tile_column_sums != nullptr; }
 };
 
 /// Reads each tile of gate, up and the product's gradient once, for all that the backward products

@@ -1,7 +1,6 @@
 // The jobs that turn a chunk of logits into losses, and into the FP8 forms of their gradient.
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "numerics/cross_entropy.h"
@@ -55,8 +54,7 @@ struct TokenLossJob {
 /// small probabilities need, and float16 lacks. The job may overwrite the logits.
 struct LogitGradientJob {
   Logits logits;
-  std::array<CastForm, 2> forms;  ///< in e4m3, and local to tiles
-  int form_count = 0;
+  CastForms forms;  ///< in e4m3, and local to tiles
   float* tile_column_sums = nullptr;
   CounterReset reset;
 };

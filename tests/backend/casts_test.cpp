@@ -65,8 +65,8 @@ class Casts : public OnEachDevice {
       const Form& form = forms.emplace_back(
           Form{by, Tensor(device(), fold),
                QuantizedTensor::poisoned(device(), kFp8, c.shape, tiles, codes, scales)});
-      CastForm& added = job.forms.at(job.form_count++);
-      added = local_form(form.out, kRule, ScaleMap::of(form.fold.view(), by));
+      CastForm& added =
+          job.forms.add(local_form(form.out, kRule, ScaleMap::of(form.fold.view(), by)));
       added.folds_powers_of_two = c.folds_powers_of_two;
     };
     if (c.results.row_tiles) {

@@ -97,7 +97,6 @@ class GroupedTiles : public OnEachDevice {
     const Verdict counters = resets_counters(device(), [&](CounterReset reset) {
       backend()->cast_tiles({.x = x.view(),
                              .forms = results.for_job().forms,
-                             .form_count = results.for_job().form_count,
                              .tile_column_sums = results.for_job().tile_column_sums,
                              .reset = reset,
                              .groups = tables.groups(),

@@ -32,10 +32,8 @@ inline CastForm local_form(const QuantizedTensor& out, const ScaleRule& rule,
           .fold = fold};
 }
 
-inline TileCastJob tile_cast(const Tensor& x, std::initializer_list<CastForm> forms) {
-  TileCastJob job{.x = x.view(), .forms = {}, .reset = {}};
-  for (const CastForm& form : forms) job.forms.at(job.form_count++) = form;
-  return job;
+inline TileCastJob tile_cast(const Tensor& x, const CastForms& forms) {
+  return {.x = x.view(), .forms = forms, .reset = {}};
 }
 
 inline Array folded(const Array& x, const Array& fold, Granularity granularity) {

@@ -64,7 +64,7 @@ void TileResults::add_local(Granularity tiles, std::optional<Granularity> fold_b
                                               guarded(by_rows ? kPackedColumns : kPacked)),
                     {lengthened(used.codes, out_shape_.rows),
                      lengthened(used.scales, scale_shape(out_shape_, tiles).rows), tiles}});
-  job_.forms.at(job_.form_count++) = local_form(forms_.back().out, kRule, fold_map);
+  job_.forms.add(local_form(forms_.back().out, kRule, fold_map));
 }
 
 void TileResults::add_given(Granularity granularity, Random& random) {
@@ -76,8 +76,7 @@ void TileResults::add_given(Granularity granularity, Random& random) {
   forms_.push_back({{Tensor(device_, kFp8, out_shape_, guarded(kAlignedColumns)),
                      Tensor(device_, scales), granularity},
                     {lengthened(pad(codes), out_shape_.rows), scales, granularity}});
-  CastForm& form = job_.forms.at(job_.form_count++);
-  form = local_form(forms_.back().out, ScaleRule::standard(kFp8));
+  CastForm& form = job_.forms.add(local_form(forms_.back().out, ScaleRule::standard(kFp8)));
   form.source = ScaleSource::given;
 }
 

@@ -43,5 +43,22 @@ TEST(CastOrder, VisitsEachTileOnceAndEachGroupWithinOneStrip) {
   }
 }
 
+TEST(PairOrder, GivesEachBlockTheNextTwoTilesOfItsStrip) {
+  const Shape shape{3, 4 * 128, 6 * 128 + 1};
+  for (const Granularity granularity : {Granularity::row, Granularity::column}) {
+    const CastOrder tiles(shape, granularity);
+    const PairOrder pairs(shape, granularity);
+    ASSERT_EQ(pairs.strips(), tiles.strips());
+    ASSERT_EQ(pairs.strip_blocks(), granularity == Granularity::row ? 4 : 2);
+    for (std::uint32_t block = 0; block < pairs.blocks(); ++block) {
+      const Element at = pairs.origin(block);
+      const Element wanted =
+          tiles.origin(pairs.strip(block) * tiles.strip_tiles() + block % pairs.strip_blocks() * 2);
+      EXPECT_EQ(std::tie(at.batch, at.row, at.column),
+                std::tie(wanted.batch, wanted.row, wanted.column));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace octavo::test::cast_order_test

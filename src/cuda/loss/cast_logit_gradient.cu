@@ -1,7 +1,5 @@
 // The tile cast with the gradient of cross-entropy before it. The tokens' softmaxes are known by
 // then, so a tile needs nothing from its neighbours, and the gradient is stored only in FP8.
-#include <span>
-
 #include "cuda/jobs.h"
 #include "cuda/quantize/counter_reset.cuh"
 #include "cuda/quantize/gradient_forms.cuh"
@@ -81,11 +79,10 @@ void launch_with(const Forms& forms, const LogitGradientJob& job, cudaStream_t s
 }  // namespace
 
 void cast_logit_gradient(const LogitGradientJob& job, cudaStream_t stream) {
-  const std::span forms(job.forms.data(), job.form_count);
-  if (GradientForms::suits(DType::bfloat16, forms, job.tile_column_sums)) {
-    return launch_with(GradientForms(forms), job, stream);
+  if (GradientForms::suits(DType::bfloat16, job.forms, job.tile_column_sums)) {
+    return launch_with(GradientForms(job.forms), job, stream);
   }
-  launch_with(TileForms(forms, job.tile_column_sums), job, stream);
+  launch_with(TileForms(job.forms, job.tile_column_sums), job, stream);
 }
 
 }  // namespace octavo::cuda

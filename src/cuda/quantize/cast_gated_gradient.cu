@@ -61,7 +61,7 @@ class AnyResults {
     View values;
 
     explicit Result(const TileOutputs& outputs)
-        : forms(outputs.wanted_forms(), outputs.tile_column_sums), values(outputs.values) {}
+        : forms(outputs.forms, outputs.tile_column_sums), values(outputs.values) {}
   };
 
   Result results_[kResults];  ///< the product, the gate's gradient, the up projection's
@@ -79,21 +79,19 @@ class UsualResults {
 
   static bool suits(const GatedGradientJob& job) {
     const auto has_gradient_forms = [&](const TileOutputs& outputs) {
-      return GradientForms::suits(job.gradient.dtype, outputs.wanted_forms(),
-                                  outputs.tile_column_sums);
+      return GradientForms::suits(job.gradient.dtype, outputs.forms, outputs.tile_column_sums);
     };
     const TileOutputs& product = job.product;
     const CastForm& form = product.forms[0];
     return job.source.has_up() && has_gradient_forms(job.gate_gradient) &&
            has_gradient_forms(job.up_gradient) && product.tile_column_sums == nullptr &&
-           (product.form_count == 0 ||
-            (product.form_count == 1 && !form.fold && lines_are_rows(form.granularity)));
+           (product.forms.empty() ||
+            (product.forms.size() == 1 && !form.fold && lines_are_rows(form.granularity)));
   }
 
   explicit UsualResults(const GatedGradientJob& job)
-      : product_(TileForms(job.product.wanted_forms(), nullptr).by_rows),
-        gradients_{GradientForms(job.gate_gradient.wanted_forms()),
-                   GradientForms(job.up_gradient.wanted_forms())},
+      : product_(TileForms(job.product.forms, nullptr).by_rows),
+        gradients_{GradientForms(job.gate_gradient.forms), GradientForms(job.up_gradient.forms)},
         values_{job.product.values, job.gate_gradient.values, job.up_gradient.values} {}
 
   /// Only starts loads, so that the tiles' loads can follow without a wait.

@@ -107,13 +107,10 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 2 : 1)
   }
 }
 
-TileForms forms_of(const TileOutputs& outputs) {
-  return {outputs.wanted_forms(), outputs.tile_column_sums};
-}
+TileForms forms_of(const TileOutputs& outputs) { return {outputs.forms, outputs.tile_column_sums}; }
 
 bool is_wanted(const TileOutputs& outputs) {
-  return outputs.form_count > 0 || outputs.tile_column_sums != nullptr ||
-         outputs.values.data != nullptr;
+  return outputs.is_cast() || outputs.values.data != nullptr;
 }
 
 }  // namespace
@@ -134,9 +131,7 @@ void cast_gated_gradient_portably(const GatedGradientJob& job, cudaStream_t stre
       job.row_weight_shares,
       job.choice_of_row};
   visit_float(job.gradient.dtype, [&]<typename In>(In) {
-    launch(cast_gated_gradient_portably_kernel<In>,
-           {.blocks = parameters.walk.order().tiles(), .threads = kTileThreads}, stream,
-           parameters);
+    launch(cast_gated_gradient_portably_kernel<In>, parameters.walk.grid(), stream, parameters);
   });
 }
 

@@ -2,7 +2,6 @@
 #include "cuda/jobs.h"
 #include "cuda/quantize/counter_reset.cuh"
 #include "cuda/quantize/gradient_forms.cuh"
-#include "cuda/quantize/strip_amax.cuh"
 #include "cuda/runtime/architecture.cuh"
 
 namespace octavo::cuda {
@@ -14,7 +13,6 @@ struct Parameters {
   Forms forms;
   CounterReset reset;
   TileWalk walk;
-  std::uint32_t* strip_counters;
   const int* source_rows;
 };
 
@@ -42,10 +40,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? kOneFormBlocks
               : Patch<In>::load(parameters.x, tile);
   reset_counters(parameters.reset);
   if (Gathers && !place.exists()) return;
-  if (!Gathers && parameters.strip_counters != nullptr) {
-    const StripBarrier barrier{parameters.strip_counters, parameters.walk.order()};
-    barrier.find_amax<ByRows>(x, parameters.x, tile, form, shared.amax);
-  } else if (form.source == ScaleSource::local) {
+  if (form.source == ScaleSource::local) {
     measure<ByRows, false>(x, output, shared);
     __syncthreads();
   }
@@ -63,7 +58,8 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
 
   wait_for_earlier_kernels();
   const TilePlace tile = parameters.walk.template own<Grouped>();
-  const TilePlace later = parameters.walk.template ahead<Grouped>();
+  // A gather needs no prefetch: all but a token's first choice find it in L2.
+  const TilePlace later = source_rows != nullptr ? tile : parameters.walk.template ahead<Grouped>();
   reset_counters(parameters.reset);
   if (Grouped && !tile.exists()) return;
   const Forms& forms = parameters.forms;
@@ -71,7 +67,6 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
   const TiledView input = tile.clip(parameters.x);
   Patch<In> x;
   if (source_rows != nullptr) {
-    // No prefetch: all but a token's first choice find it in L2.
     x = Patch<In>::gather(input.view, tile.read, source_rows);
   } else {
     x = Patch<In>::load(input, tile.read);
@@ -82,22 +77,16 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) == 2 ? 3 : 2)
 
 template <typename Forms>
 Parameters<Forms> parameters_for(const TileCastJob& job, const Forms& forms) {
-  const bool syncs_strips = job.strip_counters != nullptr;
-  return {TiledView(job.x),
-          forms,
-          job.reset,
-          job.source_rows != nullptr
-              ? TileWalk::in_bands(job.x, job.groups)
-              : TileWalk(job.x.shape, job.groups,
-                         syncs_strips ? job.forms[0].granularity : Granularity::row),
-          job.strip_counters,
+  return {TiledView(job.x), forms, job.reset,
+          job.source_rows != nullptr ? TileWalk::in_bands(job.x, job.groups)
+                                     : TileWalk(job.x.shape, job.groups),
           job.source_rows};
 }
 
 }  // namespace
 
 void cast_tiles(const TileCastJob& job, cudaStream_t stream) {
-  const std::span forms(job.forms.data(), job.form_count);
+  const CastForms& forms = job.forms;
   const bool is_plain = forms.size() == 1 && !forms[0].fold && job.tile_column_sums == nullptr;
   if ((job.groups || !is_plain) && GradientForms::suits(job.x.dtype, forms, job.tile_column_sums)) {
     const Parameters parameters = parameters_for(job, GradientForms(forms));

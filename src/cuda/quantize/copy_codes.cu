@@ -46,9 +46,8 @@ void order_tokens(const View& from, const View& to, cudaStream_t stream) {
 
 void copy_codes(const View& from, const View& to, const Groups& groups, cudaStream_t stream) {
   const TileWalk walk(from.shape, groups);
-  launch(groups ? copy_codes_kernel<true> : copy_codes_kernel<false>,
-         {.blocks = walk.order().tiles(), .threads = kTileThreads}, stream, TiledView(from),
-         TileWriter(to), walk);
+  launch(groups ? copy_codes_kernel<true> : copy_codes_kernel<false>, walk.grid(), stream,
+         TiledView(from), TileWriter(to), walk);
 }
 
 }  // namespace octavo::cuda

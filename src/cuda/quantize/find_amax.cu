@@ -13,7 +13,9 @@ __global__ void __launch_bounds__(kTileThreads)
   // Walk backwards, so that the second pass starts on what this one leaves in the cache.
   const Element tile = order.origin(gridDim.x - 1 - blockIdx.x);
   wait_for_earlier_kernels();
-  raise_line_amax(Patch<In>::load(x, tile), tile, job.x.shape, job.granularity, job.amax, shared);
+  const Patch<In> patch = Patch<In>::load(x, tile);
+  raise_line_amax([&](int row) { return patch.rows[row]; }, tile, job.x.shape, job.granularity,
+                  job.amax, shared);
 }
 
 }  // namespace

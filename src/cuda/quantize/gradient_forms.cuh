@@ -6,7 +6,6 @@
 // packed, and unpack each element once for both forms.
 #pragma once
 
-#include <span>
 #include <utility>
 
 #include "cuda/quantize/tile_forms.cuh"
@@ -16,7 +15,7 @@ namespace octavo::cuda {
 /// Takes the place of TileForms in a kernel, for the jobs that it `suits`.
 class GradientForms {
  public:
-  static bool suits(DType input, std::span<const CastForm> forms, const float* column_sums) {
+  static bool suits(DType input, const CastForms& forms, const float* column_sums) {
     return input == DType::bfloat16 && column_sums == nullptr && !forms.empty() &&
            has_local_row_tiles(forms[0]) &&
            (forms.size() == 1 || has_local_row_tiles(forms[1].transposed()));
@@ -24,7 +23,7 @@ class GradientForms {
 
   GradientForms() = default;
 
-  explicit GradientForms(std::span<const CastForm> forms)
+  explicit GradientForms(const CastForms& forms)
       : row_writer_(forms[0].codes), has_columns_(forms.size() > 1) {
     lines_[0] = Lines(forms[0]);
     if (!has_columns_) return;

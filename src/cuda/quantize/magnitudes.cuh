@@ -7,6 +7,15 @@
 
 namespace octavo::cuda {
 
+/// The larger magnitude in each of eight places, with any sign.
+template <typename T>
+__device__ Chunk<T> larger_magnitudes(Chunk<T> a, const Chunk<T>& b) {
+#pragma unroll
+  for (int i = 0; i < Chunk<T>::kWords; ++i)
+    a.words[i] = ptx::max_magnitudes<T>(a.words[i], b.words[i]);
+  return a;
+}
+
 /// The largest magnitude so far in each of a chunk's eight places.
 template <typename T>
 class Magnitudes {
@@ -14,12 +23,7 @@ class Magnitudes {
   Magnitudes() = default;
   __device__ explicit Magnitudes(const Chunk<T>& chunk) : largest_(chunk) {}
 
-  __device__ void raise(const Chunk<T>& chunk) {
-#pragma unroll
-    for (int i = 0; i < Chunk<T>::kWords; ++i) {
-      largest_.words[i] = ptx::max_magnitudes<T>(largest_.words[i], chunk.words[i]);
-    }
-  }
+  __device__ void raise(const Chunk<T>& chunk) { largest_ = larger_magnitudes(largest_, chunk); }
 
   __device__ float operator[](int place) const { return fabsf(largest_[place]); }
 

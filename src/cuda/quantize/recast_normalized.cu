@@ -67,9 +67,7 @@ void recast_normalized(const NormRecastJob& job, cudaStream_t stream) {
   const Parameters parameters{
       job.norm, TiledView(x), {true, job.form, TileWriter(job.form.codes)}, TileWalk(x.shape, {})};
   visit_float(x.dtype, [&]<typename In>(In) {
-    launch(recast_normalized_kernel<In>,
-           {.blocks = parameters.walk.order().tiles(), .threads = kTileThreads}, stream,
-           parameters);
+    launch(recast_normalized_kernel<In>, parameters.walk.grid(), stream, parameters);
   });
 }
 

@@ -42,6 +42,11 @@ class SharedTile {
     }
   }
 
+  __device__ void put(const Patch<T>& patch) {
+#pragma unroll
+    for (int row = 0; row < kChunkLength; ++row) put(row, patch.rows[row]);
+  }
+
  private:
   static constexpr int kPieces = sizeof(Chunk<T>) / sizeof(uint4);
 

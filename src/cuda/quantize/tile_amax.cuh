@@ -28,11 +28,10 @@ __device__ void measure_lines(const Rows& row_at, LineReduction& shared) {
 
 /// All threads call this, and the first 128 each raise the amax of a line. A maximum doesn't depend
 /// on the order of the atomics, so the result is deterministic.
-template <typename In>
-__device__ void raise_line_amax(const Patch<In>& x, Element tile, Shape shape,
+template <typename Rows>
+__device__ void raise_line_amax(const Rows& row_at, Element tile, Shape shape,
                                 Granularity granularity, const ScaleMap& amax,
                                 LineReduction& shared) {
-  const auto row_at = [&](int row) { return x.rows[row]; };
   if (lines_are_rows(granularity)) {
     measure_lines<true>(row_at, shared);
   } else {

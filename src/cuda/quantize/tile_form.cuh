@@ -73,10 +73,7 @@ class FoldedPatch {
     } else {
 #pragma unroll
       for (int row = 1; row < kChunkLength; ++row) {
-        const Chunk<In> pairs = folded_pairs(row);
-#pragma unroll
-        for (int i = 0; i < kWords; ++i)
-          largest.words[i] = larger(largest.words[i], pairs.words[i]);
+        largest = larger_magnitudes(largest, folded_pairs(row));
       }
     }
     shared.put_packed(lines(), place(), largest);

@@ -9,8 +9,6 @@
 //   4.                                          convert and write
 #pragma once
 
-#include <span>
-
 #include "cuda/quantize/tile_form.cuh"
 
 namespace octavo::cuda {
@@ -56,7 +54,7 @@ struct TileForms {
   float* tile_column_sums;
   float column_sum_gain;
 
-  TileForms(std::span<const CastForm> forms, float* sums, float sum_gain = 1)
+  TileForms(const CastForms& forms, float* sums, float sum_gain = 1)
       : tile_column_sums(sums), column_sum_gain(sum_gain) {
     for (const CastForm& form : forms) {
       // A second form by tensor or block takes the columns' slot, as one scale suits both ways.

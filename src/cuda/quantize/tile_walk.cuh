@@ -16,6 +16,10 @@ struct TilePlace {
   std::int64_t rows_end;  ///< from here on, rows read as zeros
   bool is_grouped;
 
+  static constexpr TilePlace ungrouped(Element tile, Shape shape) {
+    return {tile, tile, 0, shape.rows, false};
+  }
+
   constexpr bool exists() const { return read.row < rows_end; }
 
   /// Where folds and given scales are read.
@@ -39,8 +43,8 @@ inline constexpr std::uint32_t kBlocksAhead = 128;
 
 class TileWalk {
  public:
-  TileWalk(Shape shape, const Groups& groups, Granularity granularity = Granularity::row)
-      : shape_(shape), groups_(groups), order_(groups.padded(shape), granularity) {}
+  TileWalk(Shape shape, const Groups& groups)
+      : shape_(shape), groups_(groups), order_(groups.padded(shape)) {}
 
   /// For a source whose rows are gathered into groups, and so read many times. It goes down one
   /// band of columns after another, each narrow enough to stay in L2 while the outputs stream past.
@@ -56,7 +60,6 @@ class TileWalk {
     return walk;
   }
 
-  constexpr const CastOrder& order() const { return order_; }
   constexpr Shape shape() const { return shape_; }
   Grid grid() const { return {.blocks = order_.tiles(), .threads = kTileThreads}; }
 
@@ -76,7 +79,7 @@ class TileWalk {
   template <bool Grouped>
   __device__ TilePlace place(std::uint32_t block) const {
     const Element tile = order_.origin(block);
-    if constexpr (!Grouped) return {tile, tile, 0, shape_.rows, false};
+    if constexpr (!Grouped) return TilePlace::ungrouped(tile, shape_);
     const auto row_tile = static_cast<int>(tile.row / kTileLength);
     const Group group = groups_.by_tile[row_tile];
     const std::int64_t column = tile.batch * band_columns_ + tile.column;
