@@ -23,7 +23,7 @@ struct Parameters {
   PairOrder order;
   std::uint32_t* counters;
 
-  /// The block's first tile. It is found again at each use, because kept, it would spill.
+  /// The block's first tile. The `asm` makes each use compute it again: holding it would spill.
   __device__ Element tile() const {
     std::uint32_t block = blockIdx.x;
     asm volatile("" : "+r"(block));
@@ -107,7 +107,7 @@ __device__ void complete_amax(const Parameters& parameters) {
 
 /// Only Hopper has shared memory for as many blocks as their registers allow.
 template <typename In>
-constexpr int kResidentBlocks = (kCompilesForHopper ? 8 : 4) / sizeof(In);
+constexpr int kResidentBlocks = (sizeof(In) == 2 ? 4 : 2) / (kCompilesForHopper ? 1 : 2);
 
 template <typename In, Fp8 Out, bool ByRows>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<In>)

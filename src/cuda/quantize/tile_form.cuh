@@ -52,19 +52,18 @@ class FoldedPatch {
 
   /// For bfloat16 and folds that are powers of two. See `LineReduction::put_packed`.
   __device__ void measure_packed(LineReduction& shared) const {
-    constexpr int kWords = Chunk<In>::kWords;
-    const auto larger = [](std::uint32_t a, std::uint32_t b) {
-      return ptx::max_magnitudes<In>(a, b);
-    };
     Chunk<In> largest = folded_pairs(0);
     if constexpr (LinesAreRows) {
+      const auto larger = [](std::uint32_t a, std::uint32_t b) {
+        return ptx::max_magnitudes<In>(a, b);
+      };
       const auto of_row = [&](int row) {
         const Chunk<In> pairs = folded_pairs(row);
         return larger(larger(pairs.words[0], pairs.words[1]),
                       larger(pairs.words[2], pairs.words[3]));
       };
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) {
+      for (int word = 0; word < Chunk<In>::kWords; ++word) {
         const std::uint32_t upper = of_row(2 * word);
         const std::uint32_t lower = of_row(2 * word + 1);
         largest.words[word] =

@@ -1,6 +1,7 @@
 """A block of experts against float64, and against its experts' own dense layers."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from expert_passes import (
     expert_by_expert,
     placed,
 )
+from octavo._layers.moe.block import _Experts
 from passes import OperatorLog, assert_same_results
 from samples import FLOAT_DTYPES, each
 from views import VIEWS, every_second_column, transposed
@@ -179,7 +181,9 @@ def test_a_later_call_of_the_same_shapes_reads_its_own_tensors(device, recipe):
     run(block_tensors(*JOINED), device, recipe)
     tensors = placed(block_tensors(*JOINED), device, trained=[])
     strided = {name: every_second_column(tensors[name]) for name in ("indices", "weights")}
-    assert_same_results(run(tensors, device, recipe), run(tensors | strided, device, recipe))
+    expected = run(tensors | strided, device, recipe)
+    with mock.patch.multiple(_Experts, forward=None, backward=None):
+        assert_same_results(run(tensors, device, recipe), expected)
 
 
 @each("sizes", [FUSED, COMPOSED])

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import emulation
 import octavo
 from mixtures import run_experts
 from octavo import _core
+from octavo.nn._fusion.tape import Tape
 from passes import assert_same_results
 from samples import each
 
@@ -94,6 +96,21 @@ def test_in_a_scope_it_gives_the_same_bits_also_after_an_error(device, build, pr
     fused = prepare(octavo.convert(model, force=True))
     assert "fused" in repr(fused)
     assert_same_results(run_experts(fused, arguments), run_experts(apart, arguments))
+
+
+def test_a_scope_spends_no_time_on_what_the_experts_ask_of_their_tensors():
+    layer, arguments = gated()
+    model = octavo.convert(AfterALayer(layer), force=True)
+    seen, handle = [], Tape.__torch_function__
+
+    def note(tape, function, types, given=(), options=None):
+        seen.extend(given)
+        return handle(tape, function, types, given, options)
+
+    with mock.patch.object(Tape, "__torch_function__", note):
+        model(*arguments)
+    assert seen
+    assert not any(each is layer.down_proj for each in seen)
 
 
 @each("widths", [(40, 24), (37, 5)])

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 import octavo
 from drivers import A100, B200, H100, RTX_4070, RTX_4090, RTX_5090, SPARK, STUB_LIBRARY, Nvidia
 from octavo import _core
-from samples import has_sparsity
 from octavo._tools.cli import app
 from octavo._tools.doctor import examination, families
 from octavo._tools.doctor.families import FAMILIES, Family, check_families
 from octavo._tools.doctor.product import MAX_ERROR, check_product
+from samples import has_sparsity
 
 
 def normal(inputs):

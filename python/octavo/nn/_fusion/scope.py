@@ -51,7 +51,7 @@ def is_recorded(module: torch.nn.Module) -> bool:
 
 
 def run_unrecorded(layer: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
-    """For a layer that joins no fusion, changes no tensor and runs none of the program's code.
+    """For a layer that joins no fusion, changes no tensor and calls no module.
 
     A scope would otherwise see each of its questions about a shape, which takes the host longer
     than the layer itself.
