@@ -72,7 +72,8 @@ EXPERT_HOST_BOUND: list[Subject] = [
     Experts(8, 2, 512, 256, 512),
     Experts(8, 2, 512, 256, 512, fused=False),
 ]
-# An expert gets 64 to 4096 tokens. No step takes much over 20 ms.
+# An expert gets 128 to 4096 tokens. No step takes much over 20 ms. None takes the host and the GPU
+# about equally long, since bf16's time then differs by half between machines.
 EXPERT_CALIBRATION = [
     *EXPERT_HOST_BOUND,
     Experts(8, 2, 4096, 4096, 14336),
@@ -83,7 +84,6 @@ EXPERT_CALIBRATION = [
     Experts(16, 4, 4096, 2880, 2880, fused=False),
     Experts(8, 2, 512, 4096, 14336),
     Experts(64, 6, 16384, 2048, 1408),
-    Experts(128, 8, 1024, 2048, 768),
     GroupedLayer(8, 16384, 14336, 4096),
     GroupedLayer(16, 3072, 8192, 5120),
     Experts(8, 2, 16384, 1024, 3584),

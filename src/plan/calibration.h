@@ -32,16 +32,16 @@ inline constexpr Factors kBlockwise{
 inline constexpr std::array kExpertCards{"NVIDIA H100 80GB HBM3", "NVIDIA H200"};
 
 inline constexpr Factors kBf16Experts{
-    {.arithmetic = 1.033, .stalls = 0.666, .copies = 0.518, .norm = 0.887, .gate = 1.307, .launches = 7.463, .routing = 1.154},
-    {.layer = 1.000, .projections = 1.577, .norm = 3.337, .gate = 0.569, .routing = 1.300}};
+    {.arithmetic = 0.986, .stalls = 0.877, .copies = 0.518, .norm = 0.887, .gate = 1.737, .launches = 6.081, .routing = 1.140},
+    {.layer = 0.958, .projections = 1.577, .norm = 3.337, .gate = 0.571, .routing = 1.602}};
 
 inline constexpr Factors kRowwiseExperts{
-    {.arithmetic = 1.107, .stalls = 0.901, .copies = 0.753, .norm = 2.065, .gate = 0.770, .launches = 3.209, .routing = 1.771},
-    {.layer = 1.014, .projections = 3.718, .norm = 1.337, .gate = 0.459, .routing = 1.253}};
+    {.arithmetic = 1.061, .stalls = 1.058, .copies = 0.786, .norm = 2.065, .gate = 0.753, .launches = 2.629, .routing = 0.775},
+    {.layer = 0.912, .projections = 0.816, .norm = 1.337, .gate = 0.358, .routing = 1.776}};
 
 inline constexpr Factors kBlockwiseExperts{
-    {.arithmetic = 1.118, .stalls = 0.844, .copies = 0.744, .norm = 1.079, .gate = 0.887, .launches = 1.688, .routing = 1.834},
-    {.layer = 0.958, .projections = 3.649, .norm = 2.138, .gate = 0.439, .routing = 1.266}};
+    {.arithmetic = 1.072, .stalls = 0.875, .copies = 0.767, .norm = 1.079, .gate = 0.857, .launches = 1.438, .routing = 0.819},
+    {.layer = 0.859, .projections = 0.741, .norm = 2.138, .gate = 0.335, .routing = 1.758}};
 // clang-format on
 
 }  // namespace octavo::calibration

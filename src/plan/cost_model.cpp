@@ -61,9 +61,10 @@ double seconds_if_compiled(DeviceTerms bf16, const DeviceTerms& factors, const D
   bf16.gate *= left.gate;
   if (bf16.routing > 0) {
     bf16.launches = fp8.launches * fp8_factors.launches / factors.launches;
-    bf16.routing = fp8.routing;
+    bf16.routing = fp8.routing * fp8_factors.routing / factors.routing;
     // The experts' gate and up are halves of one matrix, which only eager kernels read slowly.
-    bf16.gate /= std::max(factors.gate, 1.0);
+    // A compiled one moves its bytes as fast as FP8's.
+    bf16.gate *= fp8_factors.gate / factors.gate;
   }
   return seconds(bf16, factors);
 }

@@ -105,8 +105,12 @@ constexpr RoutingWork kBf16Routing{
     .rows = {30 + 46, 20 + 25}, .hidden = {8 + 12, 2 + 3}, .host_seconds = 900e-6};
 // The gather is fused into the casts, and each pass ends with one sum.
 constexpr RoutingWork kFusedRouting{.rows = {3 + 3, 5 + 5}, .hidden = {}, .host_seconds = 100e-6};
-constexpr RoutingWork kComposedRouting{
-    .rows = {14 + 24, 15 + 15}, .hidden = {4, 1}, .host_seconds = 700e-6};
+// PyTorch's gathers, masks and broadcast products take this much longer for a byte than those sums.
+// Both have one factor, which the fit would otherwise make far too large for the fused block.
+constexpr double kComposedSlowdown = 2.5;
+constexpr RoutingWork kComposedRouting{.rows = {(14 + 24) * kComposedSlowdown, 15 + 15},
+                                       .hidden = {4 * kComposedSlowdown, 1},
+                                       .host_seconds = 700e-6};
 
 /// Where and how a block runs: in a recipe or else in bf16, and with or without weight gradients.
 struct Mode {
