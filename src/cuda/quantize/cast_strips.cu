@@ -45,13 +45,14 @@ constexpr Element next_in_strip(Element tile) {
   return line_origin(tile, !ByRows, kTileLength);
 }
 
-/// Returns the block's first tile, and leaves its second in shared memory. Whole tiles pass through
-/// there in turn, which is 5% faster than loading both at once.
+/// Returns the block's first tile, and leaves its second in shared memory. Whole tiles of 16 bits
+/// pass through there in turn, which is 5% faster than loading both at once. In float32, each
+/// `cp.async` would use only half of the sectors that it reads.
 template <bool ByRows, typename In>
 __device__ Patch<In> load_pair(const Parameters& parameters, SharedTile<In>& second) {
   const TiledView& x = parameters.x;
   const Element next = next_in_strip<ByRows>(parameters.tile());
-  if (!x.is_whole(next)) {
+  if (sizeof(In) != 2 || !x.is_whole(next)) {
     second.put(Patch<In>::load(x, next));
     return Patch<In>::load(x, parameters.tile());
   }
